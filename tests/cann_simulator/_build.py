@@ -1,0 +1,99 @@
+"""Compiles the simulator and lays it out as a CANN installation."""
+
+import atexit
+import functools
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+import uuid
+from pathlib import Path
+
+CORE = "simulator/core.so"
+
+
+def _both_phases(*ops: str) -> list[str]:
+    return [f"aclnn{op}{phase}" for op in ops for phase in ("GetWorkspaceSize", "")]
+
+
+_RUNTIME = """
+    aclInit aclFinalize aclGetRecentErrMsg aclrtGetSocName aclrtGetDeviceCount aclrtSetDevice
+    aclrtGetDevice aclrtResetDevice aclrtCreateContext aclrtDestroyContext aclrtSetCurrentContext
+    aclrtGetCurrentContext aclrtCreateStream aclrtDestroyStream aclrtSynchronizeStream aclrtMalloc
+    aclrtFree aclrtMallocHost aclrtFreeHost aclrtMemcpy aclrtMemcpyAsync aclrtMemset
+    aclrtMemsetAsync aclrtSetSysParamOpt aclrtCtxSetSysParamOpt
+""".split()  # noqa: SIM905
+_BASE = [
+    *(
+        f"acl{verb}{kind}"
+        for verb in ("Create", "Destroy")
+        for kind in ("Tensor", "Scalar", "IntArray", "TensorList")
+    ),
+    "aclSetAclOpExecutorRepeatable",
+    "aclDestroyAclOpExecutor",
+    "aclnnInit",
+]
+_NN = _both_phases("Embedding", "Gather", "ScatterAdd", "EmbeddingDenseBackward", "IndexAdd")
+_MATH = [
+    *_both_phases("Lerps", "InplaceLerps", "Lerp", "InplaceLerp"),
+    *_both_phases("SplitTensor", "SplitWithSize", "Cat", "InplaceZero"),
+]
+
+FUNCTIONS = frozenset(_RUNTIME + _BASE + _NN + _MATH)
+LAYOUTS = {
+    "8.1": {"libascendcl.so": _RUNTIME, "libnnopbase.so": _BASE, "libopapi.so": _NN + _MATH},
+    "8.5": {
+        "libacl_rt.so": _RUNTIME,
+        "libnnopbase.so": _BASE,
+        "libopapi_math.so": _MATH,
+        "libopapi_nn.so": _NN,
+    },
+}
+
+# An indirect function makes dlsym return the core's function, whatever its signature.
+_FORWARDER = """
+extern "C" void cannsim_{0}();
+extern "C" [[gnu::visibility("hidden")]] void (*find_{0}())() {{ return cannsim_{0}; }}
+extern "C" void {0}() __attribute__((ifunc("find_{0}")));
+"""
+_FORWARDER_FLAGS = ("-shared", "-nostdlib", "-fno-sanitize=all", "-Wl,-z,defs")
+
+
+def _compile(source: str, output: Path, *arguments: str | Path) -> None:
+    compiler = shlex.split(os.environ.get("CXX", "c++"))
+    flags = ["-std=c++20", "-fPIC", "-Wall", "-Wextra"]
+    command = [*compiler, *flags, "-x", "c++", "-", "-x", "none", *arguments, "-o", output]
+    subprocess.run(command, input=source, text=True, check=True)
+
+
+@functools.cache
+def _core_object() -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="cann_simulator"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    # One translation unit, because most of the time goes on the standard headers.
+    sources = sorted(Path(__file__).resolve().parent.glob("*.cc"))
+    unit = "".join(f'#include "{source}"\n' for source in sources)
+    _compile(unit, folder / "core.o", "-c", "-O1", "-ffp-contract=off", "-fno-strict-aliasing")
+    return folder / "core.o"
+
+
+def build(root: str | Path, layout: str = "8.5", *, missing: str | None = None) -> Path:
+    """Writes the libraries of `layout`, less the function `missing`, and returns the root."""
+    if missing is not None and missing not in FUNCTIONS:
+        raise ValueError(f"the simulator has no function {missing!r}")
+    libraries = LAYOUTS[layout]
+    root = Path(root).resolve()
+    core = root / CORE
+    core.parent.mkdir(parents=True)
+    (root / "lib64").mkdir(exist_ok=True)
+
+    # With no soname and a symbol version of its own, a core is never taken for another root's,
+    # even one that was loaded with RTLD_GLOBAL.
+    exports = core.with_suffix(".map")
+    exports.write_text(f"V{uuid.uuid4().hex} {{ global: cannsim_*; local: *; }};")
+    _compile("", core, _core_object(), "-shared", "-pthread", f"-Wl,--version-script={exports}")
+    for library, functions in libraries.items():
+        source = "".join(_FORWARDER.format(name) for name in functions if name != missing)
+        _compile(source, root / "lib64" / library, core, *_FORWARDER_FLAGS)
+    return root
