@@ -1,0 +1,12 @@
+"""Benchmarks of jax_aclnn against plain JAX, PyTorch and FBGEMM: `python -m benchmarks --help`.
+
+| File | Job |
+| --- | --- |
+| `suites.py` | which cases each suite runs |
+| `operators.py`, `programs.py`, `training.py` | the workloads, in every contender's spellings |
+| `inputs.py`, `contenders.py` | shared arrays; calling a contender and checking its result |
+| `measure.py` | the method: times, growth, peak memory and copy bandwidth |
+| `cores.py` | a core for each of PyTorch's threads; noticing a busy machine |
+| `worker.py` | one suite under one allocator setting |
+| `report.py`, `chart.py` | Markdown and PNG output |
+"""

@@ -1,0 +1,135 @@
+"""Turns the spellings of a workload into calls that can be timed, and checks their results."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from . import inputs, peers
+
+Spellings = dict[str, Callable[..., Any]]
+
+# Errors are fractions of the largest expected value, beyond one rounding to the result's dtype.
+TOLERANCE = 1e-4  # Room for float32 sums in another order.
+HALF_PEER_TOLERANCE = 0.25  # The peers round every partial sum of a half type.
+_COMPARED_AT_ONCE = 1 << 16
+
+
+@dataclasses.dataclass
+class Contender:
+    """One library's way to run a workload."""
+
+    library: str
+    spelling: str
+    call: Callable[[], Any]  # Returns once the work is done.
+    first_result: Callable[[], Any]  # Must run before any `call`, which may change state.
+
+
+@dataclasses.dataclass
+class Contest:
+    contenders: list[Contender]
+    expected: Callable[[], Any]
+    moved_bytes: int | None = None  # The least that any implementation reads and writes.
+
+
+@dataclasses.dataclass
+class Workload:
+    """A function of `args` in several spellings. The first JAX one is the reference."""
+
+    args: tuple[Any, ...]
+    ours: Callable[..., Any]
+    jax: Spellings
+    torch: Spellings = dataclasses.field(default_factory=dict)
+    moved_bytes: int | None = None
+    torch_takes_int32: bool = False  # If so, PyTorch is tried with both widths of id.
+    in_place: bool = False  # The result replaces the first argument, which is donated.
+
+
+class WrongResultError(Exception):
+    pass
+
+
+def contest(work: Workload, *, jit: bool = True) -> Contest:
+    def in_jax(library: str, spelling: str, function: Callable[..., Any]) -> Contender:
+        if jit:
+            function = jax.jit(function, donate_argnums=(0,) if work.in_place else ())
+        call = (_feeding_back if work.in_place else _waiting)(function, *work.args)
+        return Contender(library, spelling, call, call)
+
+    def expected() -> Any:
+        reference = next(iter(work.jax.values()))
+        return jax.jit(lambda *args: reference(*jax.tree.map(_widen, args)))(*work.args)
+
+    contenders = [in_jax(peers.OURS, "default", work.ours)]
+    contenders += [in_jax(peers.JAX, *spelling) for spelling in work.jax.items()]
+    if work.torch and peers.installed(peers.TORCH):
+        for long_ids in (True, False) if work.torch_takes_int32 else (True,):
+            tensors = [inputs.as_tensor(arg, long_ids=long_ids) for arg in work.args]
+            for name, function in work.torch.items():
+                call = functools.partial(function, *tensors)
+                spelling = name if long_ids else f"{name}, int32 ids"
+                contenders.append(Contender(peers.TORCH, spelling, call, call))
+    return Contest(contenders, expected, work.moved_bytes)
+
+
+def check(contender: Contender, expected: Any) -> float:
+    """Returns the error of the contender's first result, or raises if that is too large."""
+    name = f"{contender.library} ({contender.spelling})"
+    actual = [_as_numpy(leaf) for leaf in jax.tree.leaves(contender.first_result())]
+    wanted = [np.asarray(leaf) for leaf in jax.tree.leaves(expected)]
+    shapes = [[leaf.shape for leaf in leaves] for leaves in (actual, wanted)]
+    if shapes[0] != shapes[1]:
+        raise WrongResultError(f"{name} gave shapes {shapes[0]}, expected {shapes[1]}")
+    error = float(np.max([_error(*pair) for pair in zip(actual, wanted, strict=True)]))
+    half_peer = contender.library != peers.OURS and actual[0].itemsize == 2
+    tolerance = HALF_PEER_TOLERANCE if half_peer else TOLERANCE
+    if not error <= tolerance:
+        raise WrongResultError(f"{name} is off by {error:.2g}, more than {tolerance}")
+    return error
+
+
+def _waiting(function: Callable[..., Any], *args: Any) -> Callable[[], Any]:
+    return lambda: _wait(function(*args))
+
+
+def _feeding_back(function: Callable[..., Any], first: Any, *rest: Any) -> Callable[[], Any]:
+    state = jax.tree.map(jnp.copy, first)
+
+    def call() -> Any:
+        nonlocal state
+        state = _wait(function(state, *rest))
+        return state
+
+    return call
+
+
+def _wait(result: Any) -> Any:
+    # Walking a tree costs a good part of a small call, and would pull its ratio towards 1.
+    if hasattr(result, "block_until_ready"):
+        return result.block_until_ready()
+    return jax.block_until_ready(result)
+
+
+def _widen(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+
+def _as_numpy(array: Any) -> np.ndarray:
+    return np.asarray(array if isinstance(array, jax.Array) else jnp.from_dlpack(array))
+
+
+def _error(actual: np.ndarray, wanted: np.ndarray) -> float:
+    rounding = float(jnp.finfo(actual.dtype).eps)
+    actual, wanted = actual.ravel(), wanted.ravel()
+    excess = [0.0]
+    for start in range(0, actual.size, _COMPARED_AT_ONCE):
+        part = slice(start, start + _COMPARED_AT_ONCE)
+        got, want = actual[part].astype(np.float32, copy=False), wanted[part]
+        if not np.array_equal(got, want):
+            excess.append((np.abs(got - want) - rounding * np.abs(want)).max())
+    worst = np.max(excess)  # Unlike `max`, this keeps a NaN.
+    return float(worst and worst / max(wanted.max(), -wanted.min()))

@@ -1,0 +1,76 @@
+"""Whole programs, in which a custom call can cost more than it gains by blocking fusion."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+import jax_aclnn as ja
+
+from . import inputs
+from .contenders import Workload
+from .operators import LOOKUPS
+
+
+def lookup_and_mlp(rows: int, width: int, batch: int, fields: int, hidden: int) -> Workload:
+    """The loss and all its gradients, for `fields` lookups an example and one hidden layer."""
+    params = (
+        inputs.values((rows, width)),
+        inputs.values((fields * width, hidden), seed=1) / (fields * width) ** 0.5,
+        inputs.values((hidden,), seed=2),
+    )
+
+    def program(lookup: Callable[[Array, Array], Array]) -> Callable[..., Any]:
+        def loss(params: tuple[Array, ...], ids: Array, labels: Array) -> Array:
+            table, first, second = params
+            features = lookup(table, ids).reshape(batch, -1)
+            return jnp.mean((jnp.tanh(features @ first) @ second - labels) ** 2)
+
+        return jax.value_and_grad(loss)
+
+    return Workload(
+        (params, inputs.ids((batch, fields), rows), inputs.values((batch,), seed=3)),
+        program(ja.embedding),
+        {name: program(lookup) for name, lookup in LOOKUPS.items()},
+    )
+
+
+def moving_average(arrays: int, in_place: bool) -> Workload:
+    shapes = [(64,), (256,), (32, 32), (64, 128)]
+    average, params = (
+        [inputs.values(shapes[k % len(shapes)], seed=first + k) for k in range(arrays)]
+        for first in (0, arrays)
+    )
+
+    def program(lerp: Callable[..., Array]) -> Callable[..., Any]:
+        return lambda old, new, w: jax.tree.map(lambda a, b: lerp(a, b, w), old, new)
+
+    return Workload(
+        (average, params, jnp.float32(0.01)),
+        program(ja.lerp_inplace if in_place else ja.lerp),
+        {
+            "a + w * (b - a)": program(lambda a, b, w: a + w * (b - a)),
+            "(1 - w) * a + w * b": program(lambda a, b, w: (1 - w) * a + w * b),
+        },
+        in_place=in_place,
+    )
+
+
+def attention(batch: int, length: int, width: int, heads: int) -> Workload:
+    """Self-attention whose query, key and value are split from one projection."""
+
+    def program(split: Callable[[Array], Any]) -> Callable[..., Array]:
+        def attend(x: Array, projection: Array) -> Array:
+            q, k, v = (part.reshape(batch, length, heads, -1) for part in split(x @ projection))
+            return jax.nn.dot_product_attention(q, k, v).reshape(x.shape)
+
+        return attend
+
+    projection = inputs.values((width, 3 * width), seed=1) / width**0.5
+    return Workload(
+        (inputs.values((batch, length, width)), projection),
+        program(lambda qkv: ja.split(qkv, width, -1)),
+        {"split": program(lambda qkv: jnp.split(qkv, 3, -1))},
+    )

@@ -1,0 +1,263 @@
+"""The cases of each suite. A case builds its inputs only when it runs.
+
+Values are float32 and ids uniform int32 unless a name says otherwise. A suite that measures
+something new returns rows of a new "kind", and gives that kind a table in `report.py`.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from . import measure, programs, training
+from . import operators as op
+from .contenders import Workload, contest
+from .measure import Method, Row
+
+Case = Callable[[Method], Row]
+Builder = Callable[..., Workload]
+
+M = 1_000_000
+SQUARE = (2048, 2048)
+CUBE = (64, 256, 256)
+ODD = (1000, 1500)
+BF16, F16 = "bfloat16", "float16"
+
+
+@dataclasses.dataclass
+class Suite:
+    cases: dict[str, Case]
+    turn_seconds: float = 0.02
+    rounds: int = 5
+    # If given, the suite runs once with these variables, and not once per allocator setting.
+    environment: dict[str, str] | None = None
+
+
+def timed(build: Builder, *args: Any, **options: Any) -> Case:
+    def case(method: Method) -> Row:
+        with jax.enable_x64(options.get("id_dtype") == "int64"):
+            return measure.speed(contest(build(*args, **options)), method)
+
+    return case
+
+
+def small_call(build: Callable[[], Workload], jit: bool) -> Case:
+    def case(method: Method) -> Row:
+        work = dataclasses.replace(build(), torch={}, moved_bytes=None)
+        if jit:  # Converting a Python scalar on every call would hide part of any difference.
+            work.args = jax.device_put(work.args)
+        return measure.speed(contest(work, jit=jit), method)
+
+    return case
+
+
+def tenfold_ids(build: Callable[[int], Workload], count: int) -> Case:
+    return lambda method: measure.growth(contest(build(count)), contest(build(10 * count)), method)
+
+
+def timed_step(*args: Any) -> Case:
+    return lambda method: measure.speed(training.step(M, *args), method)
+
+
+def tenfold_rows(*args: Any) -> Case:
+    return lambda method: measure.growth(
+        training.step(M, *args), training.step(10 * M, *args), method
+    )
+
+
+def memory(build: Builder, *args: Any) -> Case:
+    return lambda _: measure.peak_memory(contest(build(*args)))
+
+
+OPERATORS = {
+    "embedding 1M x 64, 262,144 ids": timed(op.embedding, M, 64, 262_144),
+    "embedding 1M x 16, 262,144 ids": timed(op.embedding, M, 16, 262_144),
+    "embedding 50,257 x 768, 8,192 ids": timed(op.embedding, 50_257, 768, 8192),
+    "embedding 1M x 64, vmap over 512 x 128 Zipf ids": timed(
+        op.embedding, M, 64, (512, 128), spread="zipf", vmap=True
+    ),
+    "embedding grad 1M x 64, 65,536 ids": timed(op.embedding_grad, M, 64, 65_536),
+    "embedding grad 50,257 x 768, 8,192 ids": timed(op.embedding_grad, 50_257, 768, 8192),
+    "embedding grad 50,257 x 768, 8,192 Zipf ids, bfloat16": timed(
+        op.embedding_grad, 50_257, 768, 8192, BF16, "zipf"
+    ),
+    "gather 2048 x 2048, last axis": timed(op.gather, SQUARE, 1),
+    "gather 2048 x 2048, first axis": timed(op.gather, SQUARE, 0),
+    "gather 64 x 256 x 256, middle axis": timed(op.gather, CUBE, 1),
+    "scatter_add 2048 x 2048, last axis": timed(op.scatter_add, SQUARE, 1),
+    "scatter_add 2048 x 2048, first axis": timed(op.scatter_add, SQUARE, 0),
+    "scatter_add 64 x 256 x 256, middle axis": timed(op.scatter_add, CUBE, 1),
+    "scatter_add 2048 x 2048, last axis, bfloat16": timed(op.scatter_add, SQUARE, 1, BF16),
+    "lerp 4M elements": timed(op.lerp, (4 << 20,)),
+    "lerp 16M elements": timed(op.lerp, (16 << 20,)),
+    "lerp 16M elements, bfloat16": timed(op.lerp, (16 << 20,), BF16),
+    "split 4096 x 2304 into 768 columns": timed(op.split, (4096, 2304), 768, 1),
+}
+
+
+def _row_sweep(name: str, build: Builder) -> dict[str, Case]:
+    size = "100,003 x {}, 50,001 ids".format
+    kinds: dict[str, dict[str, Any]] = {
+        "bfloat16": {"dtype": BF16},
+        "float16": {"dtype": F16},
+        "int64 ids": {"id_dtype": "int64"},
+        "Zipf": {"spread": "zipf"},
+        "all equal": {"spread": "equal"},
+    }
+    return {
+        **{f"{name} {size(w)}": timed(build, 100_003, w, 50_001) for w in (1, 3, 24, 100)},
+        **{
+            f"{name} {size(40)}, {k}": timed(build, 100_003, 40, 50_001, **v)
+            for k, v in kinds.items()
+        },
+        f"{name} 2,000 x 48, 3,000 ids, in cache": timed(build, 2000, 48, 3000),
+    }
+
+
+def _element_sweep(name: str, build: Builder) -> dict[str, Case]:
+    return {
+        f"{name} 1000 x 1500, last axis": timed(build, ODD, 1),
+        f"{name} 1000 x 1500, first axis": timed(build, ODD, 0),
+        f"{name} 1000 x 1500, last axis, float16": timed(build, ODD, 1, F16),
+        f"{name} 1000 x 1500, first axis, bfloat16": timed(build, ODD, 0, BF16),
+        f"{name} 1000 x 1500, last axis, int64 ids": timed(build, ODD, 1, id_dtype="int64"),
+        f"{name} 1000 x 1500, first axis, Zipf": timed(build, ODD, 0, spread="zipf"),
+        f"{name} 1000 x 1500, last axis, all equal": timed(build, ODD, 1, spread="equal"),
+        f"{name} 300,001 x 3, first axis": timed(build, (300_001, 3), 0),
+        f"{name} 300,001 x 3, last axis": timed(build, (300_001, 3), 1),
+        f"{name} 1-D, 1,000,003 elements": timed(build, (1_000_003,), 0),
+        f"{name} 1-D, 1,000 elements, 1M ids": timed(build, (1000,), 0, count=M),
+        f"{name} vmap over 50 of 200 x 100": timed(build, (50, 200, 100), 1, vmap=True),
+        f"{name} 200 x 300, last axis, in cache": timed(build, (200, 300), 1),
+    }
+
+
+SWEEP = {
+    **_row_sweep("embedding", op.embedding),
+    "embedding vmap over 26 tables of 10,000 x 24": timed(
+        op.embedding_per_table, 26, 10_000, 24, 2000
+    ),
+    **_row_sweep("embedding grad", op.embedding_grad),
+    **_element_sweep("gather", op.gather),
+    **_element_sweep("scatter_add", op.scatter_add),
+    "lerp 3,000,017 elements, float16": timed(op.lerp, (3_000_017,), F16),
+    "lerp 1000 x 1500, end a row": timed(op.lerp, ODD, end_shape=(1500,)),
+    "lerp 500,000 x 3, end a row": timed(op.lerp, (500_000, 3), end_shape=(3,)),
+    "lerp 1000 x 1500, array of weights": timed(op.lerp, ODD, weight=ODD),
+    "lerp 1000 x 1500, column of weights, bfloat16": timed(op.lerp, ODD, BF16, weight=(1000, 1)),
+    "lerp vmap over 1000 of 1500, a weight each": timed(op.lerp, ODD, weight=(1000, 1), vmap=True),
+    "lerp 50,000 elements, in cache": timed(op.lerp, (50_000,)),
+    "split 300,001 x 8 into 1 column": timed(op.split, (300_001, 8), 1, 1),
+    "split 100,003 x 25 into 3 columns, bfloat16": timed(op.split, (100_003, 25), 3, 1, BF16),
+    "split 1000 x 1500 into 300 rows": timed(op.split, ODD, 300, 0),
+    "split vmap over 50 of 200 x 300": timed(op.split, (50, 200, 300), 100, 2, vmap=True),
+    "split 128 x 384 into 128 columns, in cache": timed(op.split, (128, 384), 128, 1),
+    "index_add vmap over 50 of 1000 x 24": timed(op.index_add_per_example, 50, 1000, 24, 1500),
+    "embedding_bag vmap over 2,000 bags of 25": timed(
+        op.embedding_bag, 100_003, 24, 2000, 25, vmap=True
+    ),
+}
+
+_SMALL_CALLS: dict[str, Callable[[], Workload]] = {
+    "embedding": lambda: op.embedding(1000, 64, 32),
+    "gather": lambda: op.gather((4, 64), 1, count=8),
+    "scatter_add": lambda: op.scatter_add((4, 64), 1, count=8),
+    "index_add": lambda: op.index_add(100, 16, 32),
+    "embedding_bag": lambda: op.embedding_bag(1000, 64, 4, 8),
+    "lerp": lambda: op.lerp((32,), weight=0.25),
+    "lerp_inplace": lambda: op.lerp((32,), weight=0.25, in_place=True),
+    "split": lambda: op.split((32, 24), 8, 1),
+}
+OVERHEAD = {
+    f"{name}, {'jit' if jit else 'eager'}": small_call(build, jit)
+    for jit in (True, False)
+    for name, build in _SMALL_CALLS.items()
+}
+
+PROGRAMS = {
+    "lookup and MLP with gradient, 100,000 x 32": timed(
+        programs.lookup_and_mlp, 100_000, 32, 1024, 8, 128
+    ),
+    "lookup and MLP with gradient, 1,000 x 16": timed(
+        programs.lookup_and_mlp, 1000, 16, 128, 4, 32
+    ),
+    "moving average of 200 arrays": timed(programs.moving_average, 200, in_place=False),
+    "moving average of 200 arrays, donated": timed(programs.moving_average, 200, in_place=True),
+    "attention with a split, 8 x 128 x 256": timed(programs.attention, 8, 128, 256, 4),
+}
+
+SCALING = {
+    "embedding 1M x 64, from 200,000 ids": tenfold_ids(lambda n: op.embedding(M, 64, n), 200_000),
+    **{
+        f"embedding grad 100,000 x 64, from 200,000 {spread} ids": tenfold_ids(
+            lambda n, spread=spread: op.embedding_grad(100_000, 64, n, spread=spread), 200_000
+        )
+        for spread in ("uniform", "zipf", "equal")
+    },
+    "gather 1-D, from 1M ids": tenfold_ids(lambda n: op.gather((M,), 0, count=n), M),
+    "scatter_add 1-D, from 1M ids": tenfold_ids(lambda n: op.scatter_add((M,), 0, count=n), M),
+    "scatter_add 1000 x 1500, first axis, from 1.5M ids": tenfold_ids(
+        lambda n: op.scatter_add(ODD, 0, count=n), 1000
+    ),
+    "index_add 50,000 x 64, from 200,000 ids": tenfold_ids(
+        lambda n: op.index_add(50_000, 64, n), 200_000
+    ),
+    "embedding_bag 1M x 64, from 4,096 bags of 40": tenfold_ids(
+        lambda n: op.embedding_bag(M, 64, n, 40), 4096
+    ),
+}
+
+MEMORY = {
+    "embedding 1M x 64, 262,144 ids": memory(op.embedding, M, 64, 262_144),
+    "embedding grad 1M x 64, 65,536 ids": memory(op.embedding_grad, M, 64, 65_536),
+    "embedding grad 1M x 64, 65,536 ids, bfloat16": memory(op.embedding_grad, M, 64, 65_536, BF16),
+    "gather 2048 x 2048, first axis": memory(op.gather, SQUARE, 0),
+    "scatter_add 2048 x 2048, first axis": memory(op.scatter_add, SQUARE, 0),
+    "scatter_add 2048 x 2048, last axis, bfloat16": memory(op.scatter_add, SQUARE, 1, BF16),
+    "index_add 500,000 rows of 64 into 50,000": memory(op.index_add, 50_000, 64, 500_000),
+    "embedding_bag 1M x 64, 4,096 bags of 40": memory(op.embedding_bag, M, 64, 4096, 40),
+    "Adagrad step 1M x 64, 16,384 ids": lambda _: measure.peak_memory(
+        training.step(M, 64, (16_384,))
+    ),
+}
+
+_STEPS = {
+    "Adagrad step 1M x 64, 16,384 ids": (64, (16_384,)),
+    "Adagrad step 1M x 64, 16,384 Zipf ids": (64, (16_384,), "zipf"),
+    "row-wise Adagrad step 1M x 64, 4,096 bags of 40": (64, (4096, 40)),
+    "row-wise Adagrad step 1M x 64, 4,096 Zipf bags of 40": (64, (4096, 40), "zipf"),
+}
+TRAINING = {
+    **{name: timed_step(*args) for name, args in _STEPS.items()},
+    **{
+        f"embedding_bag sum 1M x {width}, 4,096 bags of 40, {dtype}": timed(
+            op.embedding_bag, M, width, 4096, 40, dtype
+        )
+        for dtype in ("float32", BF16)
+        for width in (16, 32, 64, 128, 256)
+    },
+    "index_add 500,000 rows of 64 into 50,000 zeros": timed(
+        op.index_add, 50_000, 64, 500_000, into_zeros=True
+    ),
+    "index_add 500,000 rows of 64 into 50,000, Zipf": timed(
+        op.index_add, 50_000, 64, 500_000, spread="zipf"
+    ),
+    **{f"{name}, ten times the rows": tenfold_rows(*args) for name, args in _STEPS.items()},
+}
+
+SUITES = {
+    "operators": Suite(OPERATORS),
+    "sweep": Suite(SWEEP, turn_seconds=0.008),
+    # These two look for differences of a few percent.
+    "overhead": Suite(OVERHEAD, turn_seconds=0.005, rounds=21),
+    "programs": Suite(PROGRAMS, turn_seconds=0.03, rounds=21),
+    "scaling": Suite(SCALING),
+    # With a fixed, low threshold, glibc maps each large block afresh and unmaps it once freed.
+    "memory": Suite(MEMORY, environment={"GLIBC_TUNABLES": "glibc.malloc.mmap_threshold=65536"}),
+    "training": Suite(TRAINING, turn_seconds=0.04),
+}
+
+
+def select(suite: str, substring: str) -> dict[str, Case]:
+    return {name: case for name, case in SUITES[suite].cases.items() if substring in name}
