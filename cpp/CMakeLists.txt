@@ -1,0 +1,46 @@
+cmake_minimum_required(VERSION 3.18...3.31)
+project(jax_aclnn LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# Link-time optimisation could move AVX2 code out from behind the check for it.
+set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
+# Fused multiply-add would make the last bit depend on the SIMD level.
+add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno)
+include_directories(${CMAKE_CURRENT_SOURCE_DIR})
+
+# The kernels are compiled once per SIMD level. cpu/simd.cc picks one at run time.
+function(add_simd_level name table)
+  add_library(kernels_${name} OBJECT cpu/kernels/kernels.cc)
+  target_compile_definitions(kernels_${name} PRIVATE KERNEL_TABLE=${table})
+  target_compile_options(kernels_${name} PRIVATE ${ARGN})
+  target_sources(handlers PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
+endfunction()
+
+# Everything but the binding: this needs neither Python nor XLA.
+file(GLOB handler_sources CONFIGURE_DEPENDS ops/*.cc cpu/*.cc ascend/*.cc)
+add_library(handlers STATIC ffi/buffer.cc ffi/parallel.cc ${handler_sources})
+find_package(Threads REQUIRED)
+target_link_libraries(handlers PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+add_simd_level(baseline kBaselineKernels)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|amd64|AMD64")
+  add_simd_level(avx2 kAvx2Kernels -mavx2 -mf16c)
+endif()
+
+option(JAX_ACLNN_MODULE "Build the Python extension" ON)
+if(JAX_ACLNN_MODULE)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(pybind11 CONFIG REQUIRED)
+  if(NOT XLA_INCLUDE_DIR)
+    execute_process(
+      COMMAND ${Python_EXECUTABLE} -c "import jaxlib; print(jaxlib.__path__[0] + '/include')"
+      OUTPUT_VARIABLE XLA_INCLUDE_DIR OUTPUT_STRIP_TRAILING_WHITESPACE)
+  endif()
+
+  pybind11_add_module(_native module.cc ffi/xla.cc)
+  target_include_directories(_native SYSTEM PRIVATE ${XLA_INCLUDE_DIR})
+  target_link_libraries(_native PRIVATE handlers)
+  install(TARGETS _native DESTINATION jax_aclnn)
+endif()

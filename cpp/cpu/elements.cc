@@ -1,0 +1,184 @@
+// gather and scatter_add, which transpose into each other.
+#include "ops/elements.h"
+
+#include <atomic>
+
+#include "cpu/handlers.h"
+#include "cpu/memory.h"
+#include "cpu/row_sum.h"
+#include "cpu/simd.h"
+#include "ops/axes.h"
+
+namespace jax_aclnn::cpu {
+namespace {
+
+// A tile of the table is visited at random, so it should stay in the second-level cache.
+constexpr int64_t kTileBytes = 256 << 10;
+// Narrower tiles would use only part of each cache line of the ids and values.
+constexpr int64_t kFewestTileColumns = 16;
+// A tile is worth copying if it has at most this many cells for each visit.
+constexpr int64_t kMostStagedCellsPerVisit = 4;
+// Scratch for a tile of several columns stays below this; a larger one misses the cache anyway.
+constexpr int64_t kMostStagedBytes = 8 << 20;
+// Sorting costs about as much as this many direct passes.
+constexpr int64_t kSortSlowdown = 8;
+
+// The walk as planes of [count, columns], cut into tiles of columns that are independent.
+class Walk {
+ public:
+  Walk(const Elements& op, int64_t cell_bytes) : op_(op), count_(op.values.dims[op.axis]) {
+    const auto strides_of = [&](int64_t i) {
+      return Axes<3>::Offsets{op.table.Stride(i), op.index.buffer().Stride(i), op.values.Stride(i)};
+    };
+    Axes<3> inner;
+    for (int64_t i = 0; i < op.values.rank; ++i) {
+      if (i != op.axis) (i < op.axis ? planes_ : inner).Append(op.values.dims[i], strides_of(i));
+    }
+    if (inner.Innermost().strides == Axes<3>::Offsets{1, 1, 1}) {
+      columns_ = inner.PopInnermost().size;
+    }
+    while (inner.count() > 1) {
+      const auto axis = inner.PopInnermost();
+      planes_.Append(axis.size, axis.strides);
+    }
+    lines_ = planes_.PopInnermost();
+    strides_ = strides_of(op.axis);
+    const int64_t fitting = kTileBytes / (std::max<int64_t>(op.bound, 1) * cell_bytes);
+    tile_columns_ =
+        std::min(columns_, std::max(fitting / kFewestTileColumns, int64_t{1}) * kFewestTileColumns);
+  }
+
+  // Narrows the tiles until there are `wanted` of them, if that can be done.
+  void MakeTiles(int64_t wanted) {
+    while (tiles() < wanted && tile_columns_ > kFewestTileColumns) {
+      tile_columns_ = CeilDiv(tile_columns_, 2 * kFewestTileColumns) * kFewestTileColumns;
+    }
+  }
+
+  int64_t tiles() const { return planes_.count() * lines_.size * CeilDiv(columns_, tile_columns_); }
+  int64_t tile_cells() const { return op_.bound * tile_columns_; }
+  bool visits_densely() const { return op_.bound <= kMostStagedCellsPerVisit * count_; }
+  // Rows of a tile with a power-of-two stride would compete for the same few cache sets.
+  bool gains_from_packing(int64_t cell_bytes) const {
+    return strides_[0] > tile_columns_ && op_.bound * strides_[0] * cell_bytes > kTileBytes &&
+           visits_densely() && tile_cells() * cell_bytes <= kMostStagedBytes;
+  }
+
+  // Runs the kernel on every tile, each cut into `slices` along the indexed axis.
+  bool Run(const Workers& workers, bool (*kernel)(const ElementBox&), int64_t staging_bytes,
+           int64_t slices) const {
+    const int64_t slice_count = CeilDiv(count_, slices);
+    const int64_t across = CeilDiv(columns_, tile_columns_), down = CeilDiv(count_, slice_count);
+    const int64_t visit_bytes = 2 * op_.table.element_bytes() + sizeof(int32_t);
+    std::atomic<bool> all_valid = true;
+    const auto run_range = [&](int64_t unit, int64_t end) {
+      const Scratch<> staging(staging_bytes);
+      while (unit < end) {
+        const int64_t plane = unit / (across * down), part = unit % (across * down);
+        ElementBox box = BoxAt(plane, part % down * slice_count, part / down * tile_columns_);
+        box.count = std::min(box.count, slice_count);
+        box.lines = across * down == 1 ? std::min(box.lines, end - unit) : 1;
+        box.staging = staging.get();
+        if (!kernel(box)) all_valid = false;
+        unit += box.lines;
+      }
+    };
+    ParallelFor(workers, tiles() * down, GrainFor(slice_count * tile_columns_ * visit_bytes),
+                run_range);
+    return all_valid;
+  }
+
+ private:
+  // The largest box of one tile's width that starts here.
+  ElementBox BoxAt(int64_t plane, int64_t k, int64_t column) const {
+    const int64_t line = plane % lines_.size, size = op_.table.element_bytes();
+    Axes<3>::Offsets at = planes_.At(plane / lines_.size);
+    for (size_t i = 0; i < at.size(); ++i) at[i] += line * lines_.strides[i] + column;
+    return {op_.table.dtype,
+            op_.table.data + at[0] * size,
+            op_.index.ids() + (at[1] + k * strides_[1]),
+            op_.values.data + (at[2] + k * strides_[2]) * size,
+            op_.bound,
+            lines_.size - line,
+            count_ - k,
+            std::min(tile_columns_, columns_ - column),
+            {lines_.strides[0], lines_.strides[1], lines_.strides[2]},
+            {strides_[0], strides_[1], strides_[2]},
+            nullptr};
+  }
+
+  const Elements& op_;
+  int64_t count_, columns_ = 1, tile_columns_;
+  Axes<3> planes_;
+  Axes<3>::Axis lines_;
+  Axes<3>::Offsets strides_;
+};
+
+// Enough tasks to balance the threads, if there is that much work.
+int64_t WantedTasks(const Workers& workers, const Buffer& values) {
+  return std::clamp<int64_t>(3 * values.bytes() / kChunkBytes, 1, 4 * workers.threads());
+}
+
+// Treats the table as one column and each value as a row. This takes any scatter at all.
+bool ScatterAsRows(const Workers& workers, const Elements& op) {
+  const Buffer& index = op.index.buffer();
+  Axes<2> axes;
+  for (int64_t i = 0; i < op.values.rank; ++i) {
+    axes.Append(op.values.dims[i], {i == op.axis ? 0 : op.table.Stride(i), index.Stride(i)});
+  }
+  const auto run = axes.Innermost();
+  const int64_t count = op.values.size(), id_stride = op.table.Stride(op.axis);
+  const Scratch<int64_t> cells(count);
+  ParallelFor(workers, count, GrainFor(2 * sizeof(int64_t)), [&](int64_t k, int64_t end) {
+    while (k < end) {
+      const auto at = axes.At(k);
+      const int64_t length = std::min(run.size - k % run.size, end - k);
+      for (int64_t i = 0; i < length; ++i, ++k) {
+        const int64_t id = op.index.ids()[at[1] + i * run.strides[1]];
+        cells[k] = InRange(id, op.bound) ? at[0] + i * run.strides[0] + id * id_stride : -1;
+      }
+    }
+  });
+  const Dtype dtype = op.table.dtype;
+  return AddToRows(workers, {dtype, op.table.data, op.table.size(), Ids{cells.get(), true}, count,
+                             Terms{dtype, op.values.data, 1}});
+}
+
+}  // namespace
+
+void Gather(const Call& call) {
+  const Elements op = Elements::OfGather(call);
+  if (op.values.size() == 0) return;
+  PrepareResult(op.values);
+  const int64_t size = op.table.element_bytes();
+  const Walk walk(op, size);
+  const int64_t slices = CeilDiv(WantedTasks(call.workers(), op.values), walk.tiles());
+  const int64_t staging_bytes = walk.gains_from_packing(size) ? walk.tile_cells() * size : 0;
+  if (!walk.Run(call.workers(), ActiveKernels().gather, staging_bytes, slices)) op.index.Check();
+}
+
+void ScatterAdd(const Call& call) {
+  const Elements op = Elements::OfScatterAdd(call);
+  const Workers& workers = call.workers();
+  Initialize(workers, op.table, op.initial);
+  if (op.values.size() == 0) return;
+  if (op.bound == 0) return op.index.Check();
+
+  const Dtype dtype = op.table.dtype;
+  const int64_t cell_bytes = SizeOf(Widened(dtype));
+  Walk walk(op, cell_bytes);
+  walk.MakeTiles(WantedTasks(workers, op.values));
+  const bool tiles_work =
+      !op.table_broadcasts && !IsComplex(dtype) && (!IsHalf(dtype) || walk.visits_densely());
+  bool all_valid;
+  if (tiles_work && kSortSlowdown * walk.tiles() >= workers.threads()) {
+    const bool stages = IsHalf(dtype) || walk.gains_from_packing(cell_bytes);
+    all_valid = walk.Run(workers, ActiveKernels().scatter_add,
+                         stages ? walk.tile_cells() * cell_bytes : 0, 1);
+  } else {
+    all_valid = ScatterAsRows(workers, op);
+  }
+  if (!all_valid) op.index.Check();
+}
+
+}  // namespace jax_aclnn::cpu

@@ -1,0 +1,170 @@
+// Kernels that reduce bags of rows as they read them.
+#pragma once
+
+#include "cpu/kernels/numbers.h"
+
+namespace jax_aclnn {
+namespace {
+
+// Reads the rows of one bag after another, fetching ahead across their boundaries.
+template <typename T, typename Id>
+class BagReader {
+ public:
+  INLINE BagReader(const BagRun& run, const Id* ids, int64_t width)
+      : table_(reinterpret_cast<const T*>(run.table)),
+        ids_(ids),
+        bound_(run.bound),
+        width_(width),
+        padding_(run.padding),
+        prefetch_(table_, width * sizeof(T), width * sizeof(T)),
+        ahead_(prefetch_.distance()),
+        last_id_(run.id_count - 1) {}
+
+  // Null for an id that is skipped.
+  INLINE const T* RowAt(int64_t k) {
+    const int64_t id = ids_[k];
+    if (__builtin_expect(!InRange(id, bound_), false)) {
+      all_valid_ = false;
+      return nullptr;
+    }
+    return id == padding_ ? nullptr : table_ + id * width_;
+  }
+
+  // Calls body(k, row, rows before it) for each row of the bag, and returns their number.
+  template <typename Body>
+  INLINE int64_t ForRows(const BagRun::Bag bag, const Body& body) {
+    int64_t count = 0;
+    for (int64_t k = bag.begin; k < bag.end; ++k) {
+      prefetch_(ids_[Min(k + ahead_, last_id_)]);
+      if (const T* row = RowAt(k)) body(k, row, count++);
+    }
+    return count;
+  }
+
+  INLINE bool all_valid() const { return all_valid_; }
+
+ private:
+  const T* const table_;
+  const Id* const ids_;
+  const int64_t bound_, width_, padding_;
+  const RowPrefetcher prefetch_;
+  const int64_t ahead_, last_id_;
+  bool all_valid_ = true;
+};
+
+template <typename T, typename Id>
+bool SumBags(const BagRun run, const Id* ids) {
+  using Sum = Wide<T>;
+  const int64_t width = run.width;
+  BagReader<T, Id> reader(run, ids, width);
+  Sum* const sums = reinterpret_cast<Sum*>(run.scratch);
+  const Sum* const weights = reinterpret_cast<const Sum*>(run.weights);
+  for (int64_t b = 0; b < run.bag_count; ++b) {
+    Clear(sums, width);
+    const int64_t count =
+        reader.ForRows(run.bags[b], [&](int64_t k, const T* row, int64_t) INLINE_LAMBDA {
+          weights ? AddScaledRow(sums, row, weights[k], width) : AddRow(sums, row, width);
+        });
+    T* const pooled = reinterpret_cast<T*>(run.pooled) + b * width;
+    const bool divides = run.mode == BagMode::kMean && count > 1;
+    ForLanes<Sum>(width, [&](int64_t i, auto lanes) INLINE_LAMBDA {
+      const auto sum = Load(lanes, sums + i);
+      Store(pooled + i, divides ? sum / static_cast<Sum>(count) : sum);
+    });
+  }
+  return reader.all_valid();
+}
+
+// The first NaN beats everything, as in jnp.max.
+template <typename Values>
+INLINE auto Beats(Values challenger, Values best) {
+  return (challenger > best) | ((challenger != challenger) & (best == best));
+}
+
+template <typename T, typename Id>
+bool MaxOfBags(const BagRun run, const Id* ids) {
+  const int64_t width = run.width;
+  BagReader<T, Id> reader(run, ids, width);
+  Wide<T>* const best = reinterpret_cast<Wide<T>*>(run.scratch);
+  for (int64_t b = 0; b < run.bag_count; ++b) {
+    Clear(best, width);
+    reader.ForRows(run.bags[b], [&](int64_t, const T* row, int64_t before) INLINE_LAMBDA {
+      if (before == 0) return Convert(best, row, width);
+      ForLanes<Wide<T>>(width, [&](int64_t i, auto lanes) INLINE_LAMBDA {
+        const auto challenger = Load(lanes, row + i), holder = Load(lanes, best + i);
+        Store(best + i, Beats(challenger, holder) ? challenger : holder);
+      });
+    });
+    Convert(reinterpret_cast<T*>(run.pooled) + b * width, best, width);
+  }
+  return reader.all_valid();
+}
+
+template <typename T, typename Id>
+bool ArgmaxOfBags(const BagRun run, const Id* ids) {
+  const int64_t width = run.width;
+  BagReader<T, Id> reader(run, ids, width);
+  Wide<T>* __restrict const best = reinterpret_cast<Wide<T>*>(run.scratch);
+  for (int64_t b = 0; b < run.bag_count; ++b) {
+    int32_t* __restrict const positions = reinterpret_cast<int32_t*>(run.pooled) + b * width;
+    for (int64_t i = 0; i < width; ++i) positions[i] = -1;
+    reader.ForRows(run.bags[b], [&](int64_t k, const T* row, int64_t before) INLINE_LAMBDA {
+      const int32_t position = k - run.bags[b].list_begin;
+      for (int64_t i = 0; i < width; ++i) {
+        const Wide<T> challenger = Load(row + i), holder = before == 0 ? challenger : best[i];
+        const bool wins = (before == 0) | Beats(challenger, holder);
+        best[i] = wins ? challenger : holder;
+        positions[i] = wins ? position : positions[i];
+      }
+    });
+  }
+  return reader.all_valid();
+}
+
+template <typename T, typename Id>
+bool PickFromBags(const BagRun run, const Id* ids) {
+  BagReader<T, Id> reader(run, ids, run.width);
+  for (int64_t b = 0; b < run.bag_count; ++b) {
+    const BagRun::Bag bag = run.bags[b];
+    T* const pooled = reinterpret_cast<T*>(run.pooled) + b * run.width;
+    for (int64_t i = 0; i < run.width; ++i) {
+      const int64_t k = bag.list_begin + run.positions[b * run.width + i];
+      const T* row = bag.begin <= k && k < bag.end ? reader.RowAt(k) : nullptr;
+      pooled[i] = row ? row[i] : T{};
+    }
+  }
+  return reader.all_valid();
+}
+
+bool Pool(const BagRun& run) {
+  return WithFloat(run.dtype, [&](auto tag) {
+    using T = TYPE_OF(tag);
+    return run.ids.Visit([&](const auto* ids) {
+      if (run.mode == BagMode::kMax) return MaxOfBags<T>(run, ids);
+      if (run.mode == BagMode::kArgmax) return ArgmaxOfBags<T>(run, ids);
+      return run.mode == BagMode::kPick ? PickFromBags<T>(run, ids) : SumBags<T>(run, ids);
+    });
+  });
+}
+
+template <typename T, typename Id>
+bool DotsOfBags(const BagRun run, const Id* ids, Wide<T>* dots) {
+  BagReader<T, Id> reader(run, ids, run.width);
+  for (int64_t b = 0; b < run.bag_count; ++b) {
+    const T* const pooled = reinterpret_cast<const T*>(run.pooled) + b * run.width;
+    reader.ForRows(run.bags[b], [&](int64_t k, const T* row, int64_t)
+                                    INLINE_LAMBDA { dots[k] = Dot(row, pooled, run.width); });
+  }
+  return reader.all_valid();
+}
+
+bool BagDots(const BagRun& run, char* dots) {
+  return WithFloat(run.dtype, [&](auto tag) {
+    using T = TYPE_OF(tag);
+    return run.ids.Visit(
+        [&](const auto* ids) { return DotsOfBags<T>(run, ids, reinterpret_cast<Wide<T>*>(dots)); });
+  });
+}
+
+}  // namespace
+}  // namespace jax_aclnn

@@ -1,0 +1,80 @@
+// Interpolates from the nearer end, which keeps both ends exact.
+#pragma once
+
+#include "cpu/kernels/numbers.h"
+
+namespace jax_aclnn {
+namespace {
+
+// One row of an operand.
+template <typename T>
+class LerpInput {
+ public:
+  INLINE LerpInput(const LerpBox::Operand& operand, int64_t row)
+      : data_(reinterpret_cast<const T*>(operand.data) + row * operand.row_stride),
+        varies_(operand.varies),
+        first_(Load(data_)) {}
+
+  template <typename Lanes>
+  INLINE auto At(int64_t i, Lanes lanes) const {
+    return varies_ ? Load(lanes, data_ + i) : Splat(lanes, first_);
+  }
+
+ private:
+  const T* data_;
+  bool varies_;
+  Wide<T> first_;
+};
+
+template <typename T, typename Weight>
+void LerpReal(const LerpBox box) {
+  constexpr Wide<T> kHalf = 0.5, kOne = 1;
+  for (int64_t row = 0; row < box.rows; ++row) {
+    const LerpInput<T> starts(box.start, row), ends(box.end, row);
+    const LerpInput<Weight> weights(box.weight, row);
+    T* const result = reinterpret_cast<T*>(box.result) + row * box.columns;
+    const bool stream = box.stream && CanStream(result);
+    ForLanes<Wide<T>>(box.columns, [&](int64_t i, auto lanes) INLINE_LAMBDA {
+      const auto start = starts.At(i, lanes), end = ends.At(i, lanes), w = weights.At(i, lanes);
+      const auto near_start = (w < kHalf) & (w > -kHalf);
+      const auto gap = end - start;
+      const auto rounded = Round<T>(near_start ? start + w * gap : end - (kOne - w) * gap);
+      stream ? Stream(result + i, rounded) : Write(result + i, rounded);
+    });
+  }
+  if (box.stream) FinishStreaming();
+}
+
+template <typename Part>
+void LerpComplex(const LerpBox box) {
+  struct Complex {
+    Part re, im;
+  };
+  for (int64_t row = 0; row < box.rows; ++row) {
+    for (int64_t i = 0; i < box.columns; ++i) {
+      const auto at = [&](const LerpBox::Operand& operand) {
+        const int64_t offset = row * operand.row_stride + (operand.varies ? i : 0);
+        return reinterpret_cast<const Complex*>(operand.data)[offset];
+      };
+      const Complex start = at(box.start), end = at(box.end), w = at(box.weight);
+      const bool near_start = w.re * w.re + w.im * w.im < Part{0.25};
+      const Complex base = near_start ? start : end, gap = {end.re - start.re, end.im - start.im};
+      const Part re = near_start ? w.re : w.re - 1;
+      Part* result = reinterpret_cast<Part*>(box.result) + 2 * (row * box.columns + i);
+      result[0] = base.re + (re * gap.re - w.im * gap.im);
+      result[1] = base.im + (re * gap.im + w.im * gap.re);
+    }
+  }
+}
+
+void Lerp(const LerpBox& box) {
+  if (box.dtype == Dtype::kComplex64) return LerpComplex<float>(box);
+  if (box.dtype == Dtype::kComplex128) return LerpComplex<double>(box);
+  WithFloat(box.dtype, [&](auto tag) {
+    using T = TYPE_OF(tag);
+    box.weight_dtype == box.dtype ? LerpReal<T, T>(box) : LerpReal<T, Wide<T>>(box);
+  });
+}
+
+}  // namespace
+}  // namespace jax_aclnn

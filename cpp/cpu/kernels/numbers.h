@@ -1,0 +1,225 @@
+// The element types as the kernels compute with them: half types widen on load and round on store.
+#pragma once
+
+#include "cpu/kernels/vector.h"
+
+#if defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+namespace jax_aclnn {
+namespace {
+
+enum class Bool : uint8_t {};
+enum class Float16 : uint16_t {};
+enum class Bfloat16 : uint16_t {};
+
+template <typename T>
+constexpr bool kIsHalf = std::is_same_v<T, Float16> || std::is_same_v<T, Bfloat16>;
+
+template <typename T>
+using Wide =
+    std::conditional_t<kIsHalf<T>, float, std::conditional_t<std::is_same_v<T, Bool>, uint8_t, T>>;
+
+template <typename T>
+constexpr bool kIsFloat = std::is_floating_point_v<Wide<T>>;
+
+template <typename Body>
+INLINE auto WithFloat(Dtype dtype, const Body& body) {
+  if (dtype == Dtype::kFloat32) return body(Tag<float>{});
+  if (dtype == Dtype::kBfloat16) return body(Tag<Bfloat16>{});
+  return dtype == Dtype::kFloat16 ? body(Tag<Float16>{}) : body(Tag<double>{});
+}
+
+// Signed integers add as unsigned ones, whose wrapping is defined.
+template <typename Body>
+INLINE auto WithSummand(Dtype dtype, const Body& body) {
+  if (IsFloat(dtype)) return WithFloat(dtype, body);
+  if (dtype == Dtype::kBool) return body(Tag<Bool>{});
+  if (SizeOf(dtype) == 1) return body(Tag<uint8_t>{});
+  if (SizeOf(dtype) == 2) return body(Tag<uint16_t>{});
+  return SizeOf(dtype) == 4 ? body(Tag<uint32_t>{}) : body(Tag<uint64_t>{});
+}
+
+template <typename T, typename Value>
+INLINE Value Add(Value a, Value b) {
+  if constexpr (std::is_same_v<T, Bool>) {
+    return a | b;
+  } else {
+    return a + b;
+  }
+}
+
+template <int kCount>
+INLINE Vector<uint32_t, kCount> ExtendBits(Vector<uint16_t, kCount> bits) {
+  if constexpr (kCount == 1) {
+    return bits;
+  } else {
+#if defined(__AVX2__)
+    return BitCast<Vector<uint32_t>>(_mm256_cvtepu16_epi32(BitCast<__m128i>(bits)));
+#else
+    return __builtin_convertvector(bits, Vector<uint32_t, kCount>);
+#endif
+  }
+}
+
+// Each value must fit 16 bits.
+template <int kCount>
+INLINE Vector<uint16_t, kCount> TruncateBits(Vector<uint32_t, kCount> bits) {
+  if constexpr (kCount == 1) {
+    return bits;
+  } else {
+#if defined(__AVX2__)
+    const auto all = BitCast<__m256i>(bits);
+    return BitCast<Vector<uint16_t, kCount>>(
+        _mm_packus_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1)));
+#else
+    return __builtin_convertvector(bits, Vector<uint16_t, kCount>);
+#endif
+  }
+}
+
+#if defined(__F16C__)
+
+INLINE float FromFloat16(uint16_t bits) { return _cvtsh_ss(bits); }
+INLINE Vector<float> FromFloat16(Vector<uint16_t, 8> bits) {
+  return _mm256_cvtph_ps(BitCast<__m128i>(bits));
+}
+INLINE uint16_t ToFloat16(float value) {
+  return _mm_cvtsi128_si32(_mm_cvtps_ph(_mm_set_ss(value), _MM_FROUND_TO_NEAREST_INT));
+}
+INLINE Vector<uint16_t, 8> ToFloat16(Vector<float> value) {
+  return BitCast<Vector<uint16_t, 8>>(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#elif defined(__aarch64__)
+
+INLINE float FromFloat16(uint16_t bits) { return Read<__fp16>(&bits); }
+INLINE Vector<float> FromFloat16(Vector<uint16_t, 4> bits) {
+  return BitCast<Vector<float>>(vcvt_f32_f16(BitCast<float16x4_t>(bits)));
+}
+INLINE uint16_t ToFloat16(float value) {
+  const __fp16 half = value;
+  return Read<uint16_t>(&half);
+}
+INLINE Vector<uint16_t, 4> ToFloat16(Vector<float> value) {
+  return BitCast<Vector<uint16_t, 4>>(vcvt_f16_f32(BitCast<float32x4_t>(value)));
+}
+
+#else
+
+// Neither conversion computes with a subnormal float32, which XLA's threads would flush to zero.
+constexpr uint32_t kExponentOne = 1 << 23, kBiasGap = (127 - 15) * kExponentOne;
+constexpr uint32_t kSmallestNormalHalf = kBiasGap + kExponentOne;
+
+template <typename Halves, int kCount = sizeof(Halves) / 2>
+INLINE Vector<float, kCount> FromFloat16(Halves halves) {
+  using Floats = Vector<float, kCount>;
+  using Bits = Vector<uint32_t, kCount>;
+  const Bits bits = ExtendBits<kCount>(halves), magnitude = (bits & 0x7fff) << 13;
+  const Floats subnormal = BitCast<Floats>(magnitude + kSmallestNormalHalf) - 0x1p-14f;
+  Bits result = magnitude + kBiasGap;
+  result = magnitude >= 31 * kExponentOne ? result + kBiasGap : result;
+  result = magnitude < kExponentOne ? BitCast<Bits>(subnormal) : result;
+  return BitCast<Floats>(result | (bits & 0x8000) << 16);
+}
+
+template <typename Floats, int kCount = sizeof(Floats) / 4>
+INLINE Vector<uint16_t, kCount> ToFloat16(Floats values) {
+  using Bits = Vector<uint32_t, kCount>;
+  const Bits bits = BitCast<Bits>(values), magnitude = bits & 0x7fffffff;
+  // The last bit of a float32 near 0.5 is worth one subnormal float16, so this addition rounds.
+  const Bits subnormal = BitCast<Bits>(BitCast<Floats>(magnitude) + 0.5f) & 0xffff;
+  Bits result = (magnitude - kBiasGap + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  result = magnitude < kSmallestNormalHalf ? subnormal : result;
+  result = magnitude >= kBiasGap + 31 * kExponentOne ? Bits{} + 0x7c00 : result;
+  result = magnitude > 255 * kExponentOne ? (magnitude >> 13 & 0x3ff) | 0x7e00 : result;
+  return TruncateBits<kCount>(result | (bits >> 16 & 0x8000));
+}
+
+#endif
+
+template <typename T, int kCount>
+INLINE Vector<Wide<T>, kCount> Load(Constant<kCount>, const T* from) {
+  using Halves = Vector<uint16_t, kCount>;
+  if constexpr (std::is_same_v<T, Float16>) {
+    return FromFloat16(Read<Halves>(from));
+  } else if constexpr (std::is_same_v<T, Bfloat16>) {
+    return BitCast<Vector<float, kCount>>(ExtendBits<kCount>(Read<Halves>(from)) << 16);
+  } else {
+    return Read<Vector<Wide<T>, kCount>>(from);
+  }
+}
+
+template <typename T>
+INLINE Wide<T> Load(const T* from) {
+  return Load(Constant<1>{}, from);
+}
+
+// The stored form of widened values, rounded to the nearest and on a tie to even.
+template <typename T, typename Values>
+INLINE auto Round(Values values) {
+  if constexpr (std::is_same_v<T, Float16>) {
+    return ToFloat16(values);
+  } else if constexpr (std::is_same_v<T, Bfloat16>) {
+    constexpr int kCount = sizeof(Values) / sizeof(float);
+    const auto bits = BitCast<Vector<uint32_t, kCount>>(values), upper = bits >> 16;
+    return TruncateBits<kCount>(values != values ? upper | 0x40
+                                                 : (bits + 0x7fff + (upper & 1)) >> 16);
+  } else {
+    return values;
+  }
+}
+
+template <typename T, typename Values>
+INLINE void Store(T* to, Values values) {
+  Write(to, Round<T>(values));
+}
+
+// One of the two types must be the other's widened form, or the same.
+template <typename To, typename From>
+INLINE void Convert(To* to, const From* from, int64_t count) {
+  ForLanes<Wide<To>>(
+      count, [&](int64_t i, auto lanes) INLINE_LAMBDA { Store(to + i, Load(lanes, from + i)); });
+}
+
+template <typename Sum>
+INLINE void Clear(Sum* sums, int64_t count) {
+  ForLanes<Sum>(count,
+                [&](int64_t i, auto lanes) INLINE_LAMBDA { Store(sums + i, Splat(lanes, Sum{})); });
+}
+
+template <typename T>
+INLINE void AddRow(Wide<T>* sums, const T* row, int64_t count) {
+  ForLanes<Wide<T>>(count, [&](int64_t i, auto lanes) INLINE_LAMBDA {
+    Store(sums + i, Add<T>(Load(lanes, sums + i), Load(lanes, row + i)));
+  });
+}
+
+template <typename T>
+INLINE void AddScaledRow(Wide<T>* sums, const T* row, Wide<T> scale, int64_t count) {
+  ForLanes<Wide<T>>(count, [&](int64_t i, auto lanes) INLINE_LAMBDA {
+    Store(sums + i, Load(lanes, sums + i) + scale * Load(lanes, row + i));
+  });
+}
+
+// Keeps the same number of partial sums at every SIMD level, and so gives the same bits.
+template <typename T>
+INLINE Wide<T> Dot(const T* a, const T* b, int64_t count) {
+  constexpr Constant<kLanes<Wide<T>>> lanes;
+  constexpr int kPartialSums = 8, kVectors = kPartialSums / lanes;
+  Vector<Wide<T>> partial[kVectors] = {};
+  int64_t i = 0;
+  while (i + kPartialSums <= count) {
+    for (int v = 0; v < kVectors; ++v, i += lanes) {
+      partial[v] += Load(lanes, a + i) * Load(lanes, b + i);
+    }
+  }
+  Wide<T> total = 0;
+  for (int p = 0; p < kPartialSums; ++p) total += partial[p / lanes][p % lanes];
+  for (; i < count; ++i) total += Load(a + i) * Load(b + i);
+  return total;
+}
+
+}  // namespace
+}  // namespace jax_aclnn

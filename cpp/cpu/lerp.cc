@@ -1,0 +1,41 @@
+#include "cpu/handlers.h"
+#include "cpu/memory.h"
+#include "cpu/simd.h"
+#include "ops/axes.h"
+#include "ops/blend.h"
+
+namespace jax_aclnn::cpu {
+
+void Lerp(const Call& call) {
+  const Blend op(call);
+  const Buffer& result = op.result;
+  const Buffer operands[] = {op.start, op.end, op.weight};
+  Axes<3> axes;
+  for (int64_t i = 0; i < result.rank; ++i) {
+    axes.Append(result.dims[i], {op.start.Stride(i), op.end.Stride(i), op.weight.Stride(i)});
+  }
+  const auto columns = axes.PopInnermost(), rows = axes.Innermost();
+  // In place, the old contents are in the cache already, and bypassing it would only cost.
+  const bool stream = result.data != op.start.data && PrepareResult(result);
+
+  const int64_t size = result.element_bytes();
+  ParallelFor(call.workers(), result.size(), GrainFor(2 * size), [&](int64_t begin, int64_t end) {
+    while (begin < end) {
+      const int64_t row = begin / columns.size, column = begin % columns.size;
+      const auto at = axes.At(row);
+      const auto operand = [&](int i) {
+        const int64_t offset = at[i] + column * columns.strides[i];
+        return LerpBox::Operand{operands[i].data + offset * operands[i].element_bytes(),
+                                rows.strides[i], columns.strides[i] != 0};
+      };
+      const int64_t width = std::min(columns.size - column, end - begin);
+      const int64_t height =
+          width < columns.size ? 1 : std::min(rows.size - row % rows.size, (end - begin) / width);
+      ActiveKernels().lerp({result.dtype, op.weight.dtype, result.data + begin * size, operand(0),
+                            operand(1), operand(2), height, width, stream});
+      begin += height * width;
+    }
+  });
+}
+
+}  // namespace jax_aclnn::cpu

@@ -1,0 +1,50 @@
+#include "cpu/simd.h"
+
+#include <atomic>
+#include <stdexcept>
+
+namespace jax_aclnn {
+namespace {
+
+struct Level {
+  const char* name;
+  const Kernels* kernels;
+};
+
+const std::vector<Level>& Levels() {
+  static const auto* levels = [] {
+    auto* found = new std::vector<Level>{{"baseline", &kBaselineKernels}};  // SSE2, or NEON.
+#if defined(__x86_64__)
+    // F16C, which this level uses too, is older than AVX2 on every make of processor.
+    if (__builtin_cpu_supports("avx2")) found->push_back({"avx2", &kAvx2Kernels});
+#endif
+    return found;
+  }();
+  return *levels;
+}
+
+std::atomic<const Level*>& Active() {
+  static std::atomic<const Level*> active = &Levels().back();
+  return active;
+}
+
+}  // namespace
+
+std::vector<std::string> SimdLevels() {
+  std::vector<std::string> names;
+  for (const Level& level : Levels()) names.push_back(level.name);
+  return names;
+}
+
+std::string SimdLevel() { return Active().load()->name; }
+
+void SetSimdLevel(const std::string& name) {
+  for (const Level& level : Levels()) {
+    if (name == level.name) return Active().store(&level);
+  }
+  throw std::invalid_argument("this machine cannot run the SIMD level " + name);
+}
+
+const Kernels& ActiveKernels() { return *Active().load()->kernels; }
+
+}  // namespace jax_aclnn
