@@ -9,10 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from cann_simulator import CHIP_WITHOUT_BFLOAT16, FUNCTIONS, GARBAGE, LAYOUTS, Simulator, build
-from cann_simulator.client import TO_HOST, Client
 from ml_dtypes import bfloat16
 from numpy.testing import assert_array_equal
+
+from cann_simulator import CHIP_WITHOUT_BFLOAT16, FUNCTIONS, GARBAGE, LAYOUTS, Simulator, build
+from cann_simulator.client import TO_HOST, Client
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="CANN exists only for Linux")
 

@@ -1,0 +1,119 @@
+"""`embedding_bag`: a lookup that reduces its rows as it reads them."""
+
+from typing import Any, Literal, get_args
+
+import jax.numpy as jnp
+from jax import Array
+
+from jax_aclnn import _arguments as arguments
+from jax_aclnn._arguments import ArrayInput, OutOfRange
+from jax_aclnn._backend import current_backend
+from jax_aclnn._ops.bag_primitives import pool_p
+from jax_aclnn._ops.rows import check_lookup, lookup_arguments
+from jax_aclnn._sharding import replicated
+
+Mode = Literal["sum", "mean", "max"]
+
+_OP = "embedding_bag"
+_MODES = get_args(Mode)
+
+
+def embedding_bag(
+    weight: ArrayInput,
+    indices: ArrayInput,
+    offsets: ArrayInput | None = None,
+    *,
+    mode: Mode = "mean",
+    per_sample_weights: ArrayInput | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+    out_of_range: OutOfRange = "raise",
+) -> Array:
+    """Sums, averages or takes the maximum of bags of rows, without storing the rows.
+
+    An empty bag gives zeros. Padded and ignored ids leave the reduction, and the count of a mean.
+    Half types add in float32 and round once. A tie in `max` gives the gradient to the first id,
+    and a NaN is the maximum.
+
+    Args:
+        weight: The table of floats, of shape `(n, width)`. It comes first, unlike in PyTorch.
+        indices: 2-D with a bag in each row, or 1-D with `offsets`.
+        offsets: Where each bag starts in `indices`. They start at 0 and never decrease.
+        mode: `"sum"`, `"mean"` or `"max"`.
+        per_sample_weights: For `"sum"` only, a differentiable factor for each id.
+        include_last_offset: The last offset only ends the last bag. Ids after it are never read.
+        padding_idx: An id to skip. May be negative.
+        out_of_range: For an id outside `[0, n)`: `"raise"`, `"ignore"` it, or `"wrap"` it.
+
+    Returns:
+        An array of shape `(bags, width)`.
+
+    >>> table = jnp.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+    >>> ja.embedding_bag(table, [0, 2, 1, 1], [0, 2, 2], mode="sum").tolist()
+    [[6.0, 8.0], [0.0, 0.0], [6.0, 8.0]]
+    """
+    arguments.check_choice(_OP, "mode", mode, _MODES)
+    factors = None
+    if per_sample_weights is not None or arguments.adapts(weight):
+        weight, factors = _weights(weight, per_sample_weights)
+    weight, indices, padding = lookup_arguments(_OP, weight, indices, padding_idx, out_of_range)
+    if offsets is not None:
+        offsets = arguments.as_indices(_OP, "offsets", offsets)
+    return _embedding_bag(
+        weight, indices, offsets, factors, mode, bool(include_last_offset), padding, out_of_range
+    )
+
+
+def _weights(weight: Any, factors: Any) -> tuple[Array, Array | None]:
+    if factors is None:
+        return arguments.as_values(_OP, {"weight": weight}, least=float)[0], None
+    operands = {"weight": weight, "per_sample_weights": factors}
+    weight, factors = arguments.as_values(_OP, operands, least=float)
+    return weight, factors
+
+
+@arguments.staged(4, 5, 6, 7)
+def _embedding_bag(
+    weight: Array,
+    indices: Array,
+    offsets: Array | None,
+    factors: Array | None,
+    mode: str,
+    include_last_offset: bool,
+    padding: int | None,
+    out_of_range: str,
+) -> Array:
+    padding = check_lookup(_OP, weight, indices, padding)
+    arguments.check_dtype(_OP, "weight", weight, arguments.FLOATS)
+    ids, out_of_range = arguments.prepare_ids(_OP, "indices", indices, out_of_range, len(weight))
+    if ids.ndim != (2 if offsets is None else 1):
+        raise ValueError(
+            f"{_OP}: indices must be 2-D without offsets, or 1-D with them, got shape "
+            f"{ids.shape} {'without' if offsets is None else 'with'} offsets"
+        )
+    if factors is not None:
+        if mode != "sum":
+            raise ValueError(f'{_OP}: per_sample_weights need mode "sum", got {mode!r}')
+        if factors.shape != ids.shape:
+            raise ValueError(
+                f"{_OP}: per_sample_weights must have the shape of indices, {ids.shape}, "
+                f"got {factors.shape}"
+            )
+        factors = factors.astype(arguments.widened(factors.dtype))
+    if offsets is not None:
+        offsets = _with_end(offsets, ids.shape[0], include_last_offset)
+        if offsets.shape[0] == 1 and not include_last_offset:
+            return jnp.zeros((0, weight.shape[1]), weight.dtype)
+    params = {"axis": 0, "mode": mode, "padding": padding, "out_of_range": out_of_range}
+    return pool_p(weight, ids, offsets, factors, op=_OP, backend=current_backend(), **params)
+
+
+def _with_end(offsets: Array, length: int, include_last_offset: bool) -> Array:
+    offsets = arguments.as_kernel_integers(_OP, "offsets", offsets)
+    if offsets.ndim != 1:
+        raise ValueError(f"{_OP}: offsets must be 1-D, got shape {offsets.shape}")
+    if not include_last_offset:
+        return jnp.concatenate([replicated(offsets), jnp.full(1, length, offsets.dtype)])
+    if offsets.size == 0:
+        raise ValueError(f"{_OP}: with include_last_offset, offsets must not be empty")
+    return offsets

@@ -1,0 +1,96 @@
+"""Index checks apart from a kernel: for ids that no kernel reads, and for several devices."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_aclnn._arguments import exceeds
+from jax_aclnn._primitive import Batch, Operand, Operator, call_handler
+from jax_aclnn._sharding import Placement, Result, Signature, labels
+
+
+def in_range(ids: Array, bound: int) -> Array:
+    return ids >= 0 if exceeds(bound, ids.dtype) else (ids >= 0) & (ids < bound)
+
+
+def skipping(ids: Array, skipped: Array) -> Array:
+    """`ids`, with one that is out of range wherever `skipped` holds."""
+    return jnp.where(skipped, ~np.zeros((), ids.dtype), ids)
+
+
+def report_first(
+    place: Placement, bad: Array, values: Array, hidden_axes: int, *, op: str, **attributes: Any
+) -> Array:
+    """Raises on every device for the first of `values` that is `bad` on any. Else gives `values`.
+
+    A device that raised alone would leave the others waiting in their next collective, until XLA
+    aborts the process. Only scalars are exchanged here, so sharded values stay where they are.
+    """
+    if values.size == 0:
+        return values
+    shape, counter = values.shape, jax.dtypes.canonicalize_dtype(int)
+    positions = jnp.zeros_like(values, counter) + sum(
+        lax.broadcasted_iota(counter, shape, axis) * math.prod(shape[axis + 1 :])
+        for axis in range(len(shape))
+    )
+    first = jnp.min(jnp.where(bad, positions, values.size))
+    value = jnp.sum(jnp.where(positions == first, values, 0), dtype=values.dtype)
+    if place.manual_axes:
+        device = lax.axis_index(place.manual_axes)
+        devices = lax.axis_size(place.manual_axes)
+        speaker = lax.pmin(jnp.where(first < values.size, device, devices), place.manual_axes)
+        spoken = [jnp.where(device == speaker, x, 0) for x in (first - values.size, value)]
+        from_end, value = lax.psum(spoken, place.manual_axes)
+        first = from_end + values.size
+    coordinates = [
+        first // math.prod(shape[axis + 1 :]) % size
+        for axis, size in enumerate(shape)
+        if axis >= hidden_axes or size > 1
+    ]
+    finding = jnp.stack([(first < values.size).astype(counter), *coordinates])
+    return values + call_handler(
+        "report", value, [finding, value], backend="cpu", op=op, **attributes
+    )
+
+
+class CheckIndex(Operator):
+    """The identity on ids, which raises for one outside [0, bound) where the back end can."""
+
+    name = "check_index"
+
+    def signature(self, ids: Operand, **params: Any) -> Signature:
+        names = labels("id", ids.ndim)
+        return Signature([names], [Result(ids.shape, ids.dtype, names)], updates=True)
+
+    def jvp(self, primals: Sequence[Operand], tangents: Sequence[Operand], **params: Any) -> Any:
+        return self(*primals, **params), None
+
+    def batch(self, batch: Batch, ids: Operand, **params: Any) -> tuple[Array, int]:
+        return self(batch.stacked(0), **params | {"hidden_axes": params["hidden_axes"] + 1}), 0
+
+    def lower(self, place: Placement, ids: Operand, **params: Any) -> Array:
+        op, bound, hidden_axes = params["op"], params["bound"], params["hidden_axes"]
+        if not place.runs_handlers:
+            return ids
+        if not place.one_device:
+            bad = ~in_range(ids, bound)
+            return report_first(place, bad, ids, hidden_axes, op=op, subject="index", bound=bound)
+        params["backend"] = "cpu"
+        return call_handler(self.name, ids, [ids], out_of_range="raise", **params)
+
+
+check_index_p = CheckIndex()
+
+
+def checked_ids(ids: Array, bound: int, hidden_axes: int, **params: Any) -> Array:
+    """`ids`, after the check that `params`, those of an indexed primitive, ask for."""
+    if params["out_of_range"] != "raise":
+        return ids
+    return check_index_p(
+        ids, bound=bound, hidden_axes=hidden_axes, op=params["op"], backend=params["backend"]
+    )

@@ -1,0 +1,15 @@
+import jax
+import numpy as np
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def strict_promotion():
+    """The ops must work for users who forbid implicit promotion."""
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        yield
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
