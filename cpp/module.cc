@@ -32,6 +32,7 @@ py::dict Handlers() {
   handlers["embedding_bag_dots"] = Capsule<cpu::EmbeddingBagDots>();
   handlers["check_index"] = Capsule<cpu::CheckIndex>();
   handlers["report"] = Capsule<cpu::Report>();
+  handlers["after"] = Capsule<cpu::After>();
   handlers["sparse_add"] = Capsule<cpu::SparseAdd>();
   handlers["sparse_step"] = Capsule<cpu::SparseStep>();
   return handlers;

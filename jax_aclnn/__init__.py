@@ -5,6 +5,7 @@ import pkgutil
 # In a checkout, this folder hides the installed package, which holds the compiled extension.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from jax_aclnn import optim, sparse
 from jax_aclnn._backend import backend
 from jax_aclnn._ops.bags import embedding_bag
 from jax_aclnn._ops.elements import gather, scatter_add
@@ -23,6 +24,8 @@ __all__ = [
     "info",
     "lerp",
     "lerp_inplace",
+    "optim",
     "scatter_add",
+    "sparse",
     "split",
 ]

@@ -156,7 +156,7 @@ class Operator:
     def _batch(self, axis_data: Any, present: Any, dims: Any, *, absent: Any, **params: Any) -> Any:
         operands, dim = with_absent(present, absent), None
         if all(dim is None for dim in dims):
-            result = self(*operands, **params)
+            result = self.primitive.bind(*present, absent=absent, **params)
         else:
             batch = Batch(axis_data, operands, with_absent(dims, absent))
             result, dim = self.batch(batch, *operands, **params)

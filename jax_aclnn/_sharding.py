@@ -102,9 +102,11 @@ def shard_as(x: Array, expected: Any) -> Array:
     return jax.sharding.reshard(x, sharding)
 
 
-def replicated(x: Array) -> Array:
-    kind = jax.typeof(x)
-    return shard_as(x, kind.update(sharding=kind.sharding.update(spec=PartitionSpec())))
+def replicated(x: Array, axes: int | None = None) -> Array:
+    """`x`, whole on every device along its first `axes` axes, or along all of them."""
+    kind, axes = jax.typeof(x), x.ndim if axes is None else axes
+    spec = PartitionSpec(*[None] * axes, *tuple(kind.sharding.spec)[axes:])
+    return shard_as(x, kind.update(sharding=kind.sharding.update(spec=spec)))
 
 
 def _assign(

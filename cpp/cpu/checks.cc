@@ -1,4 +1,4 @@
-// Handlers that only check, for when no kernel of ours would.
+// Handlers that compute nothing: they check, or they put other work in order.
 #include "cpu/handlers.h"
 #include "cpu/memory.h"
 #include "ops/bags.h"
@@ -24,5 +24,7 @@ void Report(const Call& call) {
   }
   ThrowOutOfRange(value, 0, place, call.Integer("bound"));
 }
+
+void After(const Call& call) { Initialize(call.workers(), call.Result(), std::nullopt); }
 
 }  // namespace jax_aclnn::cpu

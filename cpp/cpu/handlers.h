@@ -24,6 +24,8 @@ void EmbeddingBagDots(const Call& call);
 void CheckIndex(const Call& call);
 // ([found, *coordinates], value) -> zero, or the error for a bad index or offset that was found
 void Report(const Call& call);
+// (*anything) -> zero, which XLA cannot know
+void After(const Call& call);
 
 // A sparse gradient is four operands: ids, rows, sources or None, and scales or None. Row ids[k]
 // of it has the term scales[k] * rows[sources[k]]. Ids that are out of range are padding.

@@ -35,7 +35,8 @@ int64_t DirectThreads(const Workers& workers, const RowSum& sum) {
 
 bool PrefersDirect(const Workers& workers, const RowSum& sum) {
   const Terms& terms = sum.terms;
-  if (terms.sources.data || terms.scales || terms.positions || terms.dtype != sum.dtype) {
+  if (terms.sources.data || terms.scales || terms.positions || terms.dtype != sum.dtype ||
+      sum.merge_first) {
     return false;
   }
   if (IsHalf(sum.dtype) && (sum.bound > kMostStagedRowsPerId * sum.count ||
@@ -90,7 +91,7 @@ bool AddAfterSorting(const Workers& workers, const RowSum& sum) {
   }
   ParallelForEach(workers, tasks.size(), [&](int64_t i) {
     alignas(kCacheLineBytes) char scratch[kMostTileBytes];
-    ActiveKernels().add_sorted({sum.dtype, sum.table, tasks[i].keys, sum.terms,
+    ActiveKernels().add_sorted({sum.dtype, sum.table, sum.merge_first, tasks[i].keys, sum.terms,
                                 tasks[i].first_column, tasks[i].columns, scratch});
   });
   return sorted.size() == sum.count;

@@ -16,6 +16,8 @@ struct RowSum {
   Ids ids;
   int64_t count;
   Terms terms;
+  // Sum the terms of a row before adding them to it, so that small ones are not rounded away.
+  bool merge_first = false;
 };
 
 // Skips ids outside [0, bound), and returns false if there was one.

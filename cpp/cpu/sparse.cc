@@ -182,8 +182,8 @@ void SparseAdd(const Call& call) {
           "rows of the table's dtype, or of the widened one");
   Initialize(call.workers(), table, initial);
   if (table.size() == 0) return;
-  AddToRows(call.workers(),
-            {table.dtype, table.data, table.dims[0], gradient.ids, gradient.count, gradient.terms});
+  AddToRows(call.workers(), {table.dtype, table.data, table.dims[0], gradient.ids, gradient.count,
+                             gradient.terms, /*merge_first=*/true});
 }
 
 void SparseStep(const Call& call) { Step(call).Run(); }

@@ -16,11 +16,6 @@ _SEGMENT_REDUCTIONS: dict[str, Callable[..., Array]] = {
 }
 
 
-def bad_offsets(offsets: Array, length: int) -> Array:
-    first, rest = offsets[..., :1], offsets[..., 1:]
-    return jnp.concatenate([first != 0, (rest < offsets[..., :-1]) | (rest > length)], -1)
-
-
 class Membership:
     """For ids [*lists, length], cut at offsets [*lists, bags + 1], or with one bag to a list.
 

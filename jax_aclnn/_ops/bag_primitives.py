@@ -21,18 +21,28 @@ import numpy as np
 from jax import Array, lax
 
 from jax_aclnn._arguments import widened
-from jax_aclnn._ops.bag_membership import Membership, bad_offsets
-from jax_aclnn._ops.checks import report_first
+from jax_aclnn._ops.bag_membership import Membership
+from jax_aclnn._ops.checks import bad_offsets, checked_ids, checked_offsets
 from jax_aclnn._ops.indexed import Adding, Indexed, fill_where, local_ids
 from jax_aclnn._ops.rows import embedding_p, index_add_p
 from jax_aclnn._primitive import Batch, Operand, call_handler, is_linear, zeros_like
-from jax_aclnn._sharding import INDEXED, Labels, Placement, Plan, Result, Signature, labels
+from jax_aclnn._sharding import INDEXED, Labels, Plan, Result, Signature, labels
 
 _NO_POSITION = np.iinfo("int32").max
 
 
 def membership(table: Operand, ids: Array, offsets: Operand, *_: Operand, **params: Any) -> Any:
     return Membership(ids, offsets, table.shape[params["axis"]], params["padding"])
+
+
+def checked_bags(table: Operand, ids: Array, offsets: Operand, **params: Any) -> Sequence[Operand]:
+    """The ids and the offsets, after the checks that a kernel would make."""
+    axis = params["axis"]
+    if offsets is not None:
+        offsets = checked_offsets(offsets, ids.shape[-1], axis, **params)
+        positions = lax.broadcasted_iota(offsets.dtype, ids.shape, ids.ndim - 1)
+        ids = jnp.where(positions < offsets[..., -1:], ids, 0)
+    return checked_ids(ids, table.shape[axis], axis, **params), offsets
 
 
 def _pooled(table: Operand, ids: Operand, offsets: Operand) -> Result:
@@ -58,17 +68,8 @@ def _rows(table: Array, bags: Membership, axis: int) -> Array:
 
 
 class _OnBags(Indexed):
-    def checked(self, place: Placement, *operands: Operand, **params: Any) -> Sequence[Operand]:
-        table, ids, offsets, *others = operands
-        report: dict[str, Any] = {"op": params["op"], "hidden_axes": params["axis"]}
-        if offsets is not None:
-            bound = ids.shape[-1]
-            bad = bad_offsets(offsets, bound)
-            offsets = report_first(place, bad, offsets, subject="offsets", bound=bound, **report)
-        if params["out_of_range"] == "raise":
-            bad, bound = membership(table, ids, offsets, **params).bad, table.shape[params["axis"]]
-            ids = report_first(place, bad, ids, subject="index", bound=bound, **report)
-        return [table, ids, offsets, *others]
+    def checked(self, table: Operand, *others: Operand, **params: Any) -> Sequence[Operand]:
+        return [table, *checked_bags(table, *others[:2], **params), *others[2:]]
 
     def batch(self, batch: Batch, *operands: Operand, **params: Any) -> Any:
         axis = params["axis"]

@@ -18,12 +18,17 @@ def in_range(ids: Array, bound: int) -> Array:
     return ids >= 0 if exceeds(bound, ids.dtype) else (ids >= 0) & (ids < bound)
 
 
+def bad_offsets(offsets: Array, length: int) -> Array:
+    first, rest = offsets[..., :1], offsets[..., 1:]
+    return jnp.concatenate([first != 0, (rest < offsets[..., :-1]) | (rest > length)], -1)
+
+
 def skipping(ids: Array, skipped: Array) -> Array:
     """`ids`, with one that is out of range wherever `skipped` holds."""
     return jnp.where(skipped, ~np.zeros((), ids.dtype), ids)
 
 
-def report_first(
+def _report_first(
     place: Placement, bad: Array, values: Array, hidden_axes: int, *, op: str, **attributes: Any
 ) -> Array:
     """Raises on every device for the first of `values` that is `bad` on any. Else gives `values`.
@@ -58,8 +63,8 @@ def report_first(
     )
 
 
-class CheckIndex(Operator):
-    """The identity on ids, which raises for one outside [0, bound) where the back end can."""
+class Check(Operator):
+    """The identity. Where it can, it raises for a bad `subject`: "index" or "offsets"."""
 
     name = "check_index"
 
@@ -73,24 +78,29 @@ class CheckIndex(Operator):
     def batch(self, batch: Batch, ids: Operand, **params: Any) -> tuple[Array, int]:
         return self(batch.stacked(0), **params | {"hidden_axes": params["hidden_axes"] + 1}), 0
 
-    def lower(self, place: Placement, ids: Operand, **params: Any) -> Array:
-        op, bound, hidden_axes = params["op"], params["bound"], params["hidden_axes"]
+    def lower(self, place: Placement, ids: Operand, *, backend: str, **params: Any) -> Array:
         if not place.runs_handlers:
             return ids
-        if not place.one_device:
-            bad = ~in_range(ids, bound)
-            return report_first(place, bad, ids, hidden_axes, op=op, subject="index", bound=bound)
-        params["backend"] = "cpu"
-        return call_handler(self.name, ids, [ids], out_of_range="raise", **params)
+        if params["subject"] == "offsets":
+            return _report_first(place, bad_offsets(ids, params["bound"]), ids, **params)
+        if place.one_device:
+            return call_handler(
+                self.name, ids, [ids], out_of_range="raise", backend="cpu", **params
+            )
+        return _report_first(place, ~in_range(ids, params["bound"]), ids, **params)
 
 
-check_index_p = CheckIndex()
+check_p = Check()
 
 
 def checked_ids(ids: Array, bound: int, hidden_axes: int, **params: Any) -> Array:
     """`ids`, after the check that `params`, those of an indexed primitive, ask for."""
     if params["out_of_range"] != "raise":
         return ids
-    return check_index_p(
-        ids, bound=bound, hidden_axes=hidden_axes, op=params["op"], backend=params["backend"]
-    )
+    shared = {"op": params["op"], "backend": params["backend"]}
+    return check_p(ids, subject="index", bound=bound, hidden_axes=hidden_axes, **shared)
+
+
+def checked_offsets(offsets: Array, length: int, hidden_axes: int, **params: Any) -> Array:
+    shared = {"op": params["op"], "backend": params["backend"]}
+    return check_p(offsets, subject="offsets", bound=length, hidden_axes=hidden_axes, **shared)

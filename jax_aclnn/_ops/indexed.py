@@ -23,7 +23,7 @@ class Indexed(Operator):
     and `on_shard` always ignore, and `lower` adds what "raise" means on each back end.
     """
 
-    def checked(self, place: Placement, *operands: Operand, **params: Any) -> Sequence[Operand]:
+    def checked(self, *operands: Operand, **params: Any) -> Sequence[Operand]:
         """The operands, after checks that all the devices agree on."""
         table, ids, *others = operands
         hidden_axes = params.get("mapped_axes", params["axis"])
@@ -43,13 +43,15 @@ class Indexed(Operator):
             return super().lower(place, *operands, **params)
         unchecked = params | {"out_of_range": CHECKED}
         if place.runs_handlers:
-            return self(*self.checked(place, *operands, **params), **unchecked)
+            return self(*self.checked(*operands, **params), **unchecked)
         result = self(*operands, **unchecked)
         return shard_as(self.marked(result, *operands, **params), result.aval)
 
     def on_shard(self, plan: Plan, *operands: Operand, **params: Any) -> Any:
         table, ids, *others = operands
         partial = self(table, local_ids(plan, ids, table.shape[params["axis"]]), *others, **params)
+        if not plan.summed_axes:
+            return partial
         return plan.total(partial.astype(_summable(partial.dtype))).astype(partial.dtype)
 
 

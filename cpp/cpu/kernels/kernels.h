@@ -92,6 +92,7 @@ struct Keys {
 struct SortedAdd {
   Dtype dtype;  // That of the terms, or a half type that widens to it.
   char* table;
+  bool merge_first;  // Add the terms to zero, and then their sum to the row.
   Keys keys;
   Terms terms;
   int64_t first_column, columns;

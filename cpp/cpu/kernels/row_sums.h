@@ -110,8 +110,14 @@ void AddSortedOf(const SortedAdd job) {
   for (SortedTerms<T> terms(job.keys, job.terms, job.first_column, job.columns); !terms.done();) {
     prefetch(terms.upcoming_id());
     Cell* const row = table + terms.id() * width;
-    if constexpr (kIsHalf<Cell>) {
-      auto* const sums = reinterpret_cast<float*>(job.scratch);
+    auto* const sums = reinterpret_cast<Wide<T>*>(job.scratch);
+    if (job.merge_first) {
+      Clear(sums, job.columns);
+      terms.AddTo(sums);
+      ForLanes<Wide<T>>(job.columns, [&](int64_t i, auto lanes) INLINE_LAMBDA {
+        Store(row + i, Add<T>(Load(lanes, row + i), Load(lanes, sums + i)));
+      });
+    } else if constexpr (kIsHalf<Cell>) {
       Convert(sums, row, job.columns);
       terms.AddTo(sums);
       Convert(row, sums, job.columns);
