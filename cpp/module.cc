@@ -2,6 +2,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "ascend/device.h"
+#include "ascend/handlers.h"
 #include "cpu/handlers.h"
 #include "cpu/memory.h"
 #include "cpu/simd.h"
@@ -35,6 +37,15 @@ py::dict Handlers() {
   handlers["after"] = Capsule<cpu::After>();
   handlers["sparse_add"] = Capsule<cpu::SparseAdd>();
   handlers["sparse_step"] = Capsule<cpu::SparseStep>();
+
+  handlers["embedding_ascend"] = Capsule<ascend::Embedding>();
+  handlers["index_add_ascend"] = Capsule<ascend::IndexAdd>();
+  handlers["gather_ascend"] = Capsule<ascend::Gather>();
+  handlers["scatter_add_ascend"] = Capsule<ascend::ScatterAdd>();
+  handlers["lerp_ascend"] = Capsule<ascend::Lerp>();
+  handlers["lerp_inplace_ascend"] = Capsule<ascend::LerpInplace>();
+  handlers["split_ascend"] = Capsule<ascend::Split>();
+  handlers["concatenate_ascend"] = Capsule<ascend::Concatenate>();
   return handlers;
 }
 
@@ -48,6 +59,12 @@ PYBIND11_MODULE(_native, module) {
   module.def("set_simd_level", SetSimdLevel);
   module.def("huge_pages", HugePagesEnabled);
   module.def("set_huge_pages", EnableHugePages);
+
+  // These wait for any call that is using the device.
+  const py::call_guard<py::gil_scoped_release> without_gil;
+  module.def("describe_ascend", ascend::DescribeDevice, without_gil);
+  module.def("open_ascend", ascend::OpenDevice, without_gil);
+  module.def("close_ascend", ascend::CloseDevice, without_gil);
 }
 
 }  // namespace jax_aclnn

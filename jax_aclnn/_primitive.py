@@ -11,7 +11,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from jax_aclnn import _sharding
+from jax_aclnn import _ascend, _sharding
 from jax_aclnn._runtime import TARGET_PREFIX
 from jax_aclnn._sharding import Placement, Signature
 
@@ -193,6 +193,8 @@ def call_handler(
 
     `results` have a shape and a dtype. `in_place` maps operands to the results that overwrite them.
     """
+    if backend == "ascend":
+        name = _ascend.choose_handler(name, results, operands, **attributes)
     positions = [i for i, operand in enumerate(operands) if operand is not None]
     if len(positions) < len(operands):
         attributes["absent"] = sum(1 << i for i, x in enumerate(operands) if x is None)

@@ -36,7 +36,15 @@ def info() -> dict[str, Any]:
         "simd": _native.simd_level(),
         "simd_available": _native.simd_levels(),
         "huge_pages": _native.huge_pages(),
+        "ascend": _ascend_status(),
     }
+
+
+def _ascend_status() -> dict[str, str]:
+    try:
+        return {"status": "available", "why": _native.describe_ascend()}
+    except RuntimeError as error:
+        return {"status": "unavailable", "why": str(error)}
 
 
 def _check_ffi_version() -> None:

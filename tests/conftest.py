@@ -1,14 +1,23 @@
 """Chooses the back ends that a test runs on, and turns on 64-bit types where it asks for them."""
 
+import os
+import sys
+import warnings
+
 import hypothesis
 import jax
 import pytest
 
+import cann_simulator
 import jax_aclnn as ja
+from jax_aclnn import _native
 
 pytest.register_assert_rewrite("helpers")
 
 from helpers import PROMISES  # noqa: E402
+
+# An installation that is broken must fail the tests, and not be replaced by the simulator.
+HAS_CANN = bool(os.environ.get("ASCEND_HOME_PATH")) or os.path.exists("/usr/local/Ascend")
 
 MARKERS = [
     "also_auto: by default, run on the auto back end as well as on cpu and xla",
@@ -59,9 +68,37 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("backend", [n for n in names if needed <= PROMISES[n]], indirect=True)
 
 
+def pytest_report_header(config):
+    if "ascend" in (config.getoption("backend") or []):
+        return f"ascend: {ja.info()['ascend']['why'] if HAS_CANN else 'a simulated CANN runtime'}"
+
+
+@pytest.fixture(scope="session")
+def simulated_cann(tmp_path_factory):
+    return cann_simulator.Simulator(cann_simulator.build(tmp_path_factory.mktemp("cann")))
+
+
+@pytest.fixture
+def simulator(request, monkeypatch):
+    """The simulator that this process uses as CANN. The test must not misuse it, or leak."""
+    if HAS_CANN or sys.platform != "linux":
+        pytest.skip("the simulator needs Linux, and a process can load only one CANN")
+    simulator = request.getfixturevalue("simulated_cann")
+    monkeypatch.setenv("ASCEND_HOME_PATH", str(simulator.root))
+    simulator.clear()
+    yield simulator
+    _native.close_ascend()
+    assert simulator.violations == []
+    assert simulator.live_handles == {} and simulator.devices_in_use == set()
+
+
 @pytest.fixture
 def backend(request):
     """The name of the back end, which stays selected throughout the test."""
+    if request.param == "ascend":
+        warnings.filterwarnings("ignore", ".* runs on the CPU kernel, not on Ascend")
+        if not HAS_CANN:
+            request.getfixturevalue("simulator")
     with ja.backend(request.param):
         yield request.param
 
