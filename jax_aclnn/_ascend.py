@@ -20,14 +20,12 @@ _MOST_IDS = np.iinfo("int32").max - 1
 def choose_handler(name: str, results: Any, operands: Sequence[Any], **attributes: Any) -> str:
     """The aclnn twin of the CPU handler `name` or, with a warning, that handler itself."""
     op = attributes.get("op", name)
-    arrays = [x for x in operands if x is not None]
     if name + _SUFFIX not in _HANDLERS:
-        values = (x for x in arrays if x.ndim > 1 and x.dtype in INEXACT)
-        _warn_once(op, next(values, arrays[0]).dtype.name, "this back end has no aclnn form of it")
+        _warn_once(op, _dtype_of(operands), "the CPU kernel", "it has no aclnn form here")
         return name
     first = results if operands[0] is None else operands[0]
     if obstacle := _obstacle(name, first, attributes.get("axis", 0)):
-        _warn_once(op, first.dtype.name, obstacle)
+        _warn_once(op, first.dtype.name, "the CPU kernel", obstacle)
         return name
     # Failing now, while lowering, leaves donated arguments intact.
     try:
@@ -35,6 +33,17 @@ def choose_handler(name: str, results: Any, operands: Sequence[Any], **attribute
     except RuntimeError as error:
         raise RuntimeError(f'{op}: the back end "ascend" is unavailable: {error}') from None
     return name + _SUFFIX
+
+
+def warn_of_portable(op: str, operands: Sequence[Any]) -> None:
+    reason = "aclnn needs the CPU platform, and one device, shard_map or an explicit mesh"
+    _warn_once(op, _dtype_of(operands), "plain XLA", reason)
+
+
+def _dtype_of(operands: Sequence[Any]) -> str:
+    """That of the table or the rows, which ids or an optimizer's settings may precede."""
+    arrays = [x for x in operands if x is not None]
+    return next((x for x in arrays if x.ndim > 1 and x.dtype in INEXACT), arrays[0]).dtype.name
 
 
 def _obstacle(name: str, first: Any, axis: int) -> str | None:
@@ -48,5 +57,5 @@ def _obstacle(name: str, first: Any, axis: int) -> str | None:
 
 
 @functools.cache
-def _warn_once(op: str, dtype: str, reason: str) -> None:
-    warnings.warn(f"{op} of {dtype} runs on the CPU kernel, not on Ascend: {reason}", stacklevel=1)
+def _warn_once(op: str, dtype: str, place: str, reason: str) -> None:
+    warnings.warn(f"{op} of {dtype} runs on {place}, not on Ascend: {reason}", stacklevel=1)

@@ -119,6 +119,8 @@ class Operator:
         declines = params["backend"] == "auto" and self.fuses_better(*operands, **params)
         if place.runs_handlers and not place.automatic and not declines:
             return self.native(*operands, **params)
+        if params["backend"] == "ascend":
+            _ascend.warn_of_portable(params["op"], operands)
         return self.portable(*operands, **params)
 
     def _abstract_eval(self, *present: Any, absent: tuple[int, ...], **params: Any) -> Any:

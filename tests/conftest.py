@@ -75,15 +75,15 @@ def pytest_report_header(config):
 
 @pytest.fixture(scope="session")
 def simulated_cann(tmp_path_factory):
+    if HAS_CANN or sys.platform != "linux":
+        pytest.skip("the simulator needs Linux, and a process can load only one CANN")
     return cann_simulator.Simulator(cann_simulator.build(tmp_path_factory.mktemp("cann")))
 
 
 @pytest.fixture
-def simulator(request, monkeypatch):
+def simulator(simulated_cann, monkeypatch):
     """The simulator that this process uses as CANN. The test must not misuse it, or leak."""
-    if HAS_CANN or sys.platform != "linux":
-        pytest.skip("the simulator needs Linux, and a process can load only one CANN")
-    simulator = request.getfixturevalue("simulated_cann")
+    simulator = simulated_cann
     monkeypatch.setenv("ASCEND_HOME_PATH", str(simulator.root))
     simulator.clear()
     yield simulator
@@ -93,12 +93,18 @@ def simulator(request, monkeypatch):
 
 
 @pytest.fixture
+def cann(request):
+    """Lets the Ascend back end run: on the installed CANN, or else on the simulator."""
+    if not HAS_CANN:
+        request.getfixturevalue("simulator")
+
+
+@pytest.fixture
 def backend(request):
     """The name of the back end, which stays selected throughout the test."""
     if request.param == "ascend":
-        warnings.filterwarnings("ignore", ".* runs on the CPU kernel, not on Ascend")
-        if not HAS_CANN:
-            request.getfixturevalue("simulator")
+        warnings.filterwarnings("ignore", ".*, not on Ascend")
+        request.getfixturevalue("cann")
     with ja.backend(request.param):
         yield request.param
 
