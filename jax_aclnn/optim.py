@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_aclnn._arguments import FLOATS, check_dtype, widened
+from jax_aclnn._arguments import FLOATS, INEXACT, check_dtype, widened
 from jax_aclnn._sparse.primitives import take_step
 from jax_aclnn._sparse.row_grad import is_row_grad, terms_of, with_terms
 from jax_aclnn._sparse.rules import RULES, Settings
@@ -54,8 +54,8 @@ def sgd(learning_rate: _Rate) -> _Transformation:
     """
 
     def update(updates: Any, state: SgdState, params: Any = None) -> tuple[Any, SgdState]:
-        rate = _rate_at(learning_rate, state.count)
-        return _scaled(updates, -rate), SgdState(_next(state.count))
+        rate = _rate_at("sgd", learning_rate, state.count)
+        return _scaled("sgd", updates, -rate), SgdState(_next(state.count))
 
     return _Transformation(lambda params: SgdState(_start()), update)
 
@@ -79,12 +79,14 @@ def rowwise_adagrad(learning_rate: _Rate, *, eps: float = 1e-8) -> _Transformati
 
 
 def _adagrad(rule: str, learning_rate: _Rate, initial: float, eps: float) -> _Transformation:
+    _check_settings(rule, initial_accumulator_value=initial, eps=eps)
+
     def init(params: Any) -> AdagradState:
         return AdagradState(_start(), _state_like(rule, params, initial))
 
     def update(updates: Any, state: AdagradState, params: Any = None) -> tuple[Any, AdagradState]:
-        settings = Settings(_rate_at(learning_rate, state.count), eps)
-        steps, squares = _step(rule, settings, updates, state.sum_of_squares)
+        settings = Settings(_rate_at(rule, learning_rate, state.count), eps)
+        steps, squares = _step(rule, settings, settings, updates, state.sum_of_squares)
         return steps, AdagradState(_next(state.count), squares)
 
     return _Transformation(init, update)
@@ -96,7 +98,10 @@ def lazy_adam(
     """Adam on the rows that are named, as `torch.optim.SparseAdam`.
 
     The moments of other rows do not decay, and all rows share one count for the bias correction.
+    On a dense gradient it is `torch.optim.Adam` and `optax.adam`.
     """
+    _check_settings("lazy_adam", b1=b1, b2=b2, below=1)
+    _check_settings("lazy_adam", eps=eps)
 
     def init(params: Any) -> LazyAdamState:
         return LazyAdamState(_start(), *(_state_like("lazy_adam", params, 0.0) for _ in range(2)))
@@ -105,9 +110,11 @@ def lazy_adam(
         count = _next(state.count)
         # 1 - b**count, without the cancellation.
         first, second = (-jnp.expm1(count.astype(float) * jnp.log1p(b - 1.0)) for b in (b1, b2))
-        rate = jnp.asarray(_rate_at(learning_rate, state.count), first.dtype)
-        settings = Settings(rate * jnp.sqrt(second) / first, eps, 1 - b1, 1 - b2)
-        steps, nu, mu = _step("adam", settings, updates, state.nu, state.mu)
+        rate = jnp.asarray(_rate_at("lazy_adam", learning_rate, state.count), first.dtype)
+        sparse = Settings(rate * jnp.sqrt(second) / first, eps, 1 - b1, 1 - b2)
+        # SparseAdam adds eps before the bias correction, and Adam adds it after.
+        dense = sparse._replace(eps=jnp.asarray(eps, second.dtype) * jnp.sqrt(second))
+        steps, nu, mu = _step("adam", sparse, dense, updates, state.nu, state.mu)
         return steps, LazyAdamState(count, mu, nu)
 
     return _Transformation(init, update)
@@ -118,6 +125,8 @@ def clip_by_global_norm(max_norm: float) -> _Transformation:
 
     It is `optax.clip_by_global_norm`, with the repeated ids of a `RowGrad` merged for the norm.
     """
+    op = "clip_by_global_norm"
+    _check_settings(op, max_norm=max_norm)
 
     def squared_norm(gradient: Any) -> Array:
         x = terms_of(gradient.coalesce()).rows if is_row_grad(gradient) else jnp.asarray(gradient)
@@ -125,7 +134,7 @@ def clip_by_global_norm(max_norm: float) -> _Transformation:
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         norm = jnp.sqrt(sum(map(squared_norm, jax.tree.leaves(updates, is_row_grad))))
-        clipped = _scaled(updates, jnp.where(norm <= max_norm, 1, max_norm / norm))
+        clipped = _scaled(op, updates, jnp.where(norm <= max_norm, 1, max_norm / norm))
         return jax.tree.map(_in_dtype_of, updates, clipped, is_leaf=is_row_grad), state
 
     return _Transformation(lambda params: (), update)
@@ -156,20 +165,32 @@ def _next(count: Array) -> Array:
     return jnp.minimum(count, jnp.iinfo("int32").max - 1) + 1
 
 
-def _rate_at(learning_rate: _Rate, count: Array) -> Any:
-    return learning_rate(count) if callable(learning_rate) else learning_rate
+def _check_settings(op: str, below: float | None = None, **settings: Any) -> None:
+    """Checks those that are numbers. `optax.inject_hyperparams` passes tracers."""
+    for name, value in settings.items():
+        if isinstance(value, int | float) and (not value >= 0 or (below and value >= below)):
+            wanted = f"in [0, {below})" if below else "at least 0"
+            raise ValueError(f"{op}: {name} must be {wanted}, got {value}")
+
+
+def _rate_at(op: str, learning_rate: _Rate, count: Array) -> Any:
+    rate = learning_rate(count) if callable(learning_rate) else learning_rate
+    if shape := jnp.shape(rate):
+        raise ValueError(f"{op}: the learning rate must be a scalar, got shape {shape}")
+    return rate
 
 
 def _in_dtype_of(old: Any, new: Any) -> Any:
     return new if is_row_grad(old) else new.astype(jnp.result_type(old))
 
 
-def _scaled(updates: Any, factor: Any) -> Any:
+def _scaled(op: str, updates: Any, factor: Any) -> Any:
     def scale(x: Any) -> Any:
         if is_row_grad(x):
             return x * factor
-        dtype = widened(jnp.result_type(x))
-        return jnp.asarray(x, dtype) * jnp.asarray(factor, dtype)
+        x = jnp.asarray(x)
+        check_dtype(op, "each gradient", x, INEXACT)
+        return x.astype(widened(x.dtype)) * jnp.asarray(factor, widened(x.dtype))
 
     return jax.tree.map(scale, updates, is_leaf=is_row_grad)
 
@@ -186,12 +207,15 @@ def _state_like(rule: str, params: Any, initial: float) -> Any:
     return jax.tree.map(state, params)
 
 
-def _step(rule: str, settings: Settings, grads: Any, *states: Any) -> list[Any]:
+def _step(rule: str, sparse: Settings, dense: Settings, grads: Any, *states: Any) -> list[Any]:
     """The tree of steps, followed by the new value of each tree of `states`."""
     structure: Any
     leaves, structure = jax.tree.flatten(grads, is_row_grad)
     groups = zip(leaves, *map(structure.flatten_up_to, states), strict=True)
-    results = [_step_leaf(rule, settings, leaf, state) for leaf, *state in groups]
+    results = [
+        _step_leaf(rule, sparse if is_row_grad(leaf) else dense, leaf, state)
+        for leaf, *state in groups
+    ]
     return [structure.unflatten([r[i] for r in results]) for i in range(1 + len(states))]
 
 

@@ -78,8 +78,8 @@ def _differentiate(
         return result if has_aux else (result, None)
 
     value, pull_back, aux = jax.vjp(with_aux, moving, has_aux=True)
-    if getattr(value, "shape", None) != () or value.dtype not in FLOATS:
-        got = jax.tree.map(jax.typeof, value)
+    got = jax.tree.map(jax.typeof, value)
+    if getattr(got, "shape", None) != () or got.dtype not in FLOATS:
         raise TypeError(f"grad: the function must return a real scalar, got {got}")
     one = jnp.ones_like(value)
     jaxpr, shapes = jax.make_jaxpr(lambda one: pull_back(one)[0], return_shape=True)(one)

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from jax_aclnn._arguments import FLOATS, exceeds, widened
+from jax_aclnn._arguments import exceeds, widened
 from jax_aclnn._ops.bag_primitives import checked_bags, gradient_rows, membership, spread_p
 from jax_aclnn._ops.checks import checked_ids, in_range
 from jax_aclnn._ops.rows import index_add_p
@@ -150,7 +150,6 @@ def _starts_a_gradient(eqn: JaxprEqn) -> bool:
         eqn.params["from_zeros"]
         and eqn.params["axis"] == 0
         and table.ndim == 2
-        and table.dtype in FLOATS
         and not exceeds(table.shape[0], jax.dtypes.canonicalize_dtype(int))
     )
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_aclnn._arguments import widened
+from jax_aclnn._arguments import FLOATS, widened
 from jax_aclnn._backend import current_backend
 from jax_aclnn._ops.checks import in_range
 from jax_aclnn._ops.indexed import CHECKED, Indexed
@@ -82,8 +82,13 @@ class SparseAdd(_Fused, Indexed):
     def transpose(self, cotangent: Array, *operands: Operand, **params: Any) -> Any:
         return {0: cotangent}
 
-    def portable(self, table: Operand, *terms: Operand, backend: str, **_: Any) -> Array:
-        return _add(table, terms[0], Terms(*terms).expanded(backend), backend)
+    def portable(self, table: Operand, *operands: Operand, backend: str, **_: Any) -> Array:
+        terms = Terms(*operands)
+        if terms.sources is not None and terms.scales is not None:
+            # Terms that cancel get a huge scale from row-wise Adagrad. Added one at a time, they
+            # would round away the row's own value.
+            terms = Terms(*_merged(terms, table.shape[0], backend))
+        return _add(table, terms.ids, terms.expanded(backend), backend)
 
     def native(self, table: Operand, *terms: Operand, **params: Any) -> Array:
         return call_handler(self.name, table, [table, *terms], in_place={0: 0}, **params)
@@ -175,7 +180,8 @@ sparse_add_p, sparse_step_p, after_p = SparseAdd(), SparseStep(), After()
 
 
 def add_terms(table: Array, terms: Terms) -> Array:
-    return sparse_add_p(table, *terms, **_params(current_backend()))
+    add = sparse_add_p if table.dtype in FLOATS else sparse_add_p.portable
+    return add(table, *terms, **_params(current_backend()))
 
 
 def take_step(
@@ -194,6 +200,7 @@ def take_step(
     # The kernel needs whole rows of the state, and each of them on every device.
     composed = any(any(jax.typeof(x).sharding.spec) for x in state) or terms.rows.shape[1] == 0
     composed |= rule != "merge" and any(jax.typeof(terms.rows).sharding.spec)
+    composed |= dtype not in FLOATS
     ids, step, *rest = (sparse_step_p.portable if composed else sparse_step_p)(*operands, **params)
     if rule == "rowwise_adagrad":
         return Terms(ids, terms.rows, rest[0], step), rest[1:]

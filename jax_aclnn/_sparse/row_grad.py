@@ -137,7 +137,7 @@ class RowGrad:
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: Any) -> "RowGrad":
-        return self * (1 / jnp.asarray(divisor, widened(self.dtype)))
+        return self * (1 / jnp.asarray(divisor, jnp.finfo(widened(self.dtype)).dtype))
 
     def __neg__(self) -> "RowGrad":
         return self * -1
