@@ -1,0 +1,141 @@
+"""Flax layers whose tables get sparse gradients from `ja.sparse.grad`.
+
+This module needs Flax, so `import jax_aclnn` leaves it out. Write `import jax_aclnn.nnx`.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from jax_aclnn._arguments import ArrayInput, OutOfRange
+from jax_aclnn._ops.bags import Mode, embedding_bag
+from jax_aclnn._ops.rows import embedding
+
+__all__ = ["Embed", "EmbedBag"]
+
+
+class Embed(nnx.Embed):
+    """`flax.nnx.Embed` on `ja.embedding`, with the same parameter and the same initial values.
+
+    The rows are cast to `dtype` after the lookup, so the table's gradient stays sparse. A loss that
+    also calls `attend` reads the whole table, and gets a dense gradient.
+
+    Args:
+        num_embeddings: The number of rows.
+        features: The width of a row.
+        padding_idx: A row that lookups give no gradient. It is initialized and read like any other.
+        out_of_range: As in `ja.embedding`. Flax reads -1 as the last row, which is `"wrap"` here.
+        **options: Those of `flax.nnx.Embed`: `rngs`, `dtype`, `param_dtype`, `embedding_init`,
+            `promote_dtype` and `embedding_metadata`.
+
+    >>> layer = Embed(1000, 8, rngs=nnx.Rngs(0))
+    >>> layer([[3, 1, 3]]).shape
+    (1, 3, 8)
+
+    A step of sparse training:
+
+    >>> optimizer = nnx.Optimizer(layer, ja.optim.adagrad(0.1), wrt=nnx.Param)
+    >>> before = layer.embedding[...]
+    >>> grads = ja.sparse.grad(lambda layer: layer([3, 1, 3]).sum())(layer)
+    >>> _ = optimizer.update(layer, grads)
+    >>> jnp.flatnonzero((layer.embedding[...] != before).any(axis=1)).tolist()
+    [1, 3]
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        features: int,
+        *,
+        padding_idx: int | None = None,
+        out_of_range: OutOfRange = "raise",
+        **options: Any,
+    ) -> None:
+        super().__init__(num_embeddings, features, **options)
+        self.padding_idx = padding_idx
+        self.out_of_range = out_of_range
+
+    def __call__(self, inputs: ArrayInput, out_sharding: Any = None) -> Array:
+        """The rows at the ids `inputs`, of shape `inputs.shape + (features,)`."""
+        table = self.embedding[...]
+        rows = embedding(
+            table, inputs, padding_idx=self.padding_idx, out_of_range=self.out_of_range
+        )
+        (rows,) = self.promote_dtype((rows,), dtype=self.dtype, inexact=False)
+        return rows if out_sharding is None else jax.sharding.reshard(rows, out_sharding)
+
+
+class EmbedBag(nnx.Module):
+    """A table that is read through `ja.embedding_bag`. Its parameter is that of an `Embed`.
+
+    Bags are reduced from the stored table, and the result is cast to `dtype`.
+
+    Args:
+        num_embeddings: The number of rows.
+        features: The width of a row.
+        mode: `"sum"`, `"mean"` or `"max"`.
+        include_last_offset: The last offset only ends the last bag.
+        padding_idx: An id to skip.
+        out_of_range: For an id outside the table: `"raise"`, `"ignore"` it, or `"wrap"` it.
+        **options: Those of `flax.nnx.Embed`: `rngs`, `dtype`, `param_dtype`, `embedding_init`,
+            `promote_dtype` and `embedding_metadata`.
+
+    >>> layer = EmbedBag(1000, 8, mode="sum", rngs=nnx.Rngs(0))
+    >>> layer([3, 1, 3, 7], offsets=[0, 3]).shape
+    (2, 8)
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        features: int,
+        *,
+        mode: Mode = "mean",
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        out_of_range: OutOfRange = "raise",
+        **options: Any,
+    ) -> None:
+        plain = nnx.Embed(num_embeddings, features, **options)
+        self.embedding = plain.embedding
+        self.num_embeddings = num_embeddings
+        self.features = features
+        self.dtype = plain.dtype
+        self.param_dtype = plain.param_dtype
+        self.promote_dtype = plain.promote_dtype
+        self.mode = mode
+        self.include_last_offset = include_last_offset
+        self.padding_idx = padding_idx
+        self.out_of_range = out_of_range
+
+    def __call__(
+        self,
+        inputs: ArrayInput,
+        offsets: ArrayInput | None = None,
+        *,
+        per_sample_weights: ArrayInput | None = None,
+    ) -> Array:
+        """One row for each bag, of shape `(bags, features)`.
+
+        Args:
+            inputs: Ids: 2-D with a bag in each row, or 1-D with `offsets`.
+            offsets: Where each bag starts in `inputs`.
+            per_sample_weights: For `"sum"` only, a factor for each id. Cast to the table's dtype.
+        """
+        table = self.embedding[...]
+        if per_sample_weights is not None:
+            per_sample_weights = jnp.asarray(per_sample_weights, table.dtype)
+        pooled = embedding_bag(
+            table,
+            inputs,
+            offsets,
+            mode=self.mode,
+            per_sample_weights=per_sample_weights,
+            include_last_offset=self.include_last_offset,
+            padding_idx=self.padding_idx,
+            out_of_range=self.out_of_range,
+        )
+        return self.promote_dtype((pooled,), dtype=self.dtype, inexact=False)[0]
