@@ -1,0 +1,92 @@
+"""The optimizers in float64 NumPy, one parameter at a time."""
+
+import numpy as np
+
+
+class _Optimizer:
+    """Holds `param` and `state`, a dict with the library's field names."""
+
+    fields = ()
+
+    def __init__(self, param, learning_rate):
+        self.param = np.array(param, np.float64)
+        self.state = {field: np.zeros_like(self.param) for field in self.fields}
+        self.learning_rate = learning_rate
+        self.count = 0
+
+    def step(self, grad, rows=...):
+        """Applies a dense gradient to the distinct `rows`, or to the whole parameter."""
+        rate = self.learning_rate
+        rate = float(rate(self.count)) if callable(rate) else rate
+        self.count += 1
+        self.param[rows] -= rate * self.direction(np.asarray(grad, np.float64)[rows], rows)
+
+    def step_on_rows(self, ids, values):
+        grad = np.zeros_like(self.param)
+        np.add.at(grad, ids, values)
+        self.step(grad, np.unique(ids))
+
+
+class Sgd(_Optimizer):
+    def direction(self, grad, rows):
+        return grad
+
+
+class Adagrad(_Optimizer):
+    fields = ("sum_of_squares",)
+
+    def __init__(self, param, learning_rate, initial_accumulator_value=0.0, eps=1e-10):
+        super().__init__(param, learning_rate)
+        self.state["sum_of_squares"] += initial_accumulator_value
+        self.eps = eps
+
+    def direction(self, grad, rows):
+        total = self.state["sum_of_squares"]
+        total[rows] += grad**2
+        return grad / (np.sqrt(total[rows]) + self.eps)
+
+
+class RowwiseAdagrad(_Optimizer):
+    def __init__(self, param, learning_rate, eps=1e-8):
+        super().__init__(param, learning_rate)
+        self.state["sum_of_squares"] = np.zeros(self.param.shape[:1])
+        self.eps = eps
+
+    def direction(self, grad, rows):
+        within_row = tuple(range(1, grad.ndim))
+        total = self.state["sum_of_squares"]
+        total[rows] += (grad**2).mean(within_row)
+        return grad / np.expand_dims(np.sqrt(total[rows]) + self.eps, within_row)
+
+
+class LazyAdam(_Optimizer):
+    fields = ("mu", "nu")
+
+    def __init__(self, param, learning_rate, b1=0.9, b2=0.999, eps=1e-8):
+        super().__init__(param, learning_rate)
+        self.b1, self.b2, self.eps = b1, b2, eps
+
+    def direction(self, grad, rows):
+        mu, nu = self.state["mu"], self.state["nu"]
+        mu[rows] = self.b1 * mu[rows] + (1 - self.b1) * grad
+        nu[rows] = self.b2 * nu[rows] + (1 - self.b2) * grad**2
+        correction = np.sqrt(1 - self.b2**self.count) / (1 - self.b1**self.count)
+        # SparseAdam's eps for some rows, and Adam's for a dense gradient.
+        eps = self.eps * np.sqrt(1 - self.b2**self.count) if rows is ... else self.eps
+        return correction * mu[rows] / (np.sqrt(nu[rows]) + eps)
+
+
+REFERENCES = {
+    "sgd": Sgd,
+    "adagrad": Adagrad,
+    "rowwise_adagrad": RowwiseAdagrad,
+    "lazy_adam": LazyAdam,
+}
+
+
+def train_on_squared_error(name, table, batches, learning_rate=0.1, **options):
+    """The optimizer after a step of `training.squared_error` on each batch."""
+    reference = REFERENCES[name](table, learning_rate, **options)
+    for ids, targets in batches:
+        reference.step_on_rows(ids, reference.param[ids] - targets)
+    return reference
