@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array, lax
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 # As in einsum, axes with one label correspond, and a label that no result has is summed over. An
 # axis labelled None is needed whole on every device.
@@ -57,7 +57,10 @@ class Placement:
             sizes = {name: size for name, size in context.mesh.shape.items() if size > 1}
             manual = tuple(name for name in sizes if name in context.manual_axes)
             return cls(runs_handlers, mesh, manual, len(manual) < len(sizes))
-        return cls(runs_handlers, mesh, (), getattr(context, "num_devices", 1) > 1)
+        devices = getattr(context, "num_devices", 1)
+        if devices > 1 and mesh.empty:  # Only jit's `in_shardings` name the mesh.
+            mesh = AbstractMesh((devices,), ("devices",), (AxisType.Auto,))
+        return cls(runs_handlers, mesh, (), devices > 1)
 
     @property
     def explicit_axes(self) -> MeshAxes:
@@ -69,6 +72,13 @@ class Placement:
 
     def mesh_in_context(self) -> contextlib.AbstractContextManager[Any]:
         return mesh_in_context(self.mesh)
+
+    def whole_along_first_axis(self, x: Array) -> Array:
+        """Makes XLA gather `x` over the automatic mesh axes. Its other axes may stay sharded."""
+        if self.explicit_axes or not (self.automatic and self.mesh.auto_axes):
+            return x
+        spec = PartitionSpec(None, *[PartitionSpec.UNCONSTRAINED] * (x.ndim - 1))
+        return lax.with_sharding_constraint(x, NamedSharding(self.mesh, spec))
 
 
 def mesh_in_context(mesh: AbstractMesh) -> contextlib.AbstractContextManager[Any]:
@@ -95,18 +105,34 @@ def vary_alike(operands: Sequence[Array]) -> list[Array]:
     ]
 
 
-def shard_as(x: Array, expected: Any) -> Array:
-    sharding = expected.sharding
-    if not sharding.mesh.explicit_axes or jax.typeof(x).sharding.spec == sharding.spec:
+def resharded(x: Array, spec: PartitionSpec, like: Any = None) -> Array:
+    """`x` with this spec on its mesh, or on that of `like`, if the mesh has explicit axes."""
+    own, mesh = jax.typeof(x).sharding, _type_of(x if like is None else like).sharding.mesh
+    if not mesh.explicit_axes or own.spec == spec:
         return x
-    return jax.sharding.reshard(x, sharding)
+    return jax.sharding.reshard(x, NamedSharding(mesh, spec))
+
+
+def shard_as(x: Array, expected: Any) -> Array:
+    return resharded(x, expected.sharding.spec, expected)
 
 
 def replicated(x: Array, axes: int | None = None) -> Array:
     """`x`, whole on every device along its first `axes` axes, or along all of them."""
-    kind, axes = jax.typeof(x), x.ndim if axes is None else axes
-    spec = PartitionSpec(*[None] * axes, *tuple(kind.sharding.spec)[axes:])
-    return shard_as(x, kind.update(sharding=kind.sharding.update(spec=spec)))
+    axes = x.ndim if axes is None else axes
+    return resharded(x, PartitionSpec(*[None] * axes, *tuple(jax.typeof(x).sharding.spec)[axes:]))
+
+
+def with_columns_of(table: Any, rows: Array) -> Array:
+    """`rows`, with the last axis sharded as the table's is, and whole along the others."""
+    columns = _type_of(table).sharding.spec[-1]
+    return resharded(rows, PartitionSpec(*[None] * (rows.ndim - 1), columns), table)
+
+
+def axes_along(x: Any, axis: int) -> MeshAxes:
+    """The explicit mesh axes that an array, or its type, is sharded over along `axis`."""
+    entry = _type_of(x).sharding.spec[axis]
+    return (entry,) if isinstance(entry, str) else tuple(entry or ())
 
 
 def _assign(
@@ -115,8 +141,8 @@ def _assign(
     """Gives each mesh axis to the first label that is sharded over it."""
     assigned: dict[Hashable, MeshAxes] = {}
     for operand_labels, kind in zip(names, types, strict=True):
-        for label, entry in zip(operand_labels, kind.sharding.spec if kind else (), strict=False):
-            axes = (entry,) if isinstance(entry, str) else tuple(entry or ())
+        for i, label in enumerate(operand_labels if kind else ()):
+            axes = axes_along(kind, i)
             free = not any(axis in taken for axis in axes for taken in assigned.values())
             if axes and free and label is not None and (only is None or label in only):
                 assigned.setdefault(label, axes)

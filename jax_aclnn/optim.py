@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_aclnn._arguments import FLOATS, INEXACT, check_dtype, widened
-from jax_aclnn._sparse.primitives import take_step
 from jax_aclnn._sparse.row_grad import is_row_grad, terms_of, with_terms
+from jax_aclnn._sparse.row_shards import step_where_rows_are
 from jax_aclnn._sparse.rules import RULES, Settings
 
 __all__ = ["adagrad", "apply_updates", "clip_by_global_norm", "lazy_adam", "rowwise_adagrad", "sgd"]
@@ -200,8 +200,8 @@ def _state_like(rule: str, params: Any, initial: float) -> Any:
         param = jnp.asarray(param)
         check_dtype(rule, "each parameter", param, FLOATS)
         if rule == "rowwise_adagrad" and param.ndim > 1:
-            # An empty sum has the shape and the sharding of one column.
-            param = param[..., :0].sum(tuple(range(1, param.ndim)))
+            # Only the shape and the sharding of this sum are used.
+            param = param.sum(tuple(range(1, param.ndim)))
         return jnp.full_like(param, initial, widened(param.dtype))
 
     return jax.tree.map(state, params)
@@ -234,7 +234,7 @@ def _step_leaf(rule: str, settings: Settings, gradient: Any, state: Sequence[Any
             raise TypeError(
                 f"{rule}: {gradient} needs state of dtype {dtype}, got {state[0].dtype}"
             )
-        terms, state = take_step(rule, settings, terms_of(gradient), gradient.shape[0], state)
+        terms, state = step_where_rows_are(rule, settings, terms_of(gradient), state)
         return [with_terms(gradient, terms), *state]
     dtype = state[0].dtype
     settings = Settings(*(jnp.asarray(setting, dtype) for setting in settings))

@@ -21,6 +21,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_aclnn._arguments import widened
+from jax_aclnn._ops.alike import sharded_alike
 from jax_aclnn._ops.bag_membership import Membership
 from jax_aclnn._ops.checks import bad_offsets, checked_ids, checked_offsets
 from jax_aclnn._ops.indexed import Adding, Indexed, fill_where, local_ids
@@ -112,7 +113,7 @@ class Pool(_OnBags):
         if params["mode"] == "max":
             factors = self(lax.stop_gradient(table), *primals[1:], **params | {"mode": "argmax"})
             params["mode"] = "pick"
-        pairs = [(d_table, factors)] * (d_table is not None)
+        pairs = [] if d_table is None else [(sharded_alike(d_table, table, **params), factors)]
         pairs += [(table, d_factors)] * (d_factors is not None)
         terms = [self(rows, ids, offsets, scales, **params) for rows, scales in pairs]
         return self(table, ids, offsets, factors, **params), sum(terms[1:], terms[0])

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax_aclnn._arguments import INEXACT, exceeds, widened
 from jax_aclnn._ops.checks import checked_ids, in_range
 from jax_aclnn._primitive import Operand, Operator, call_handler, zeros_like
-from jax_aclnn._sharding import INDEXED, Placement, Plan, shard_as
+from jax_aclnn._sharding import INDEXED, MeshAxes, Placement, Plan, shard_as
 
 # A private value of `out_of_range`: as "ignore", and all checks have been made.
 CHECKED = "checked"
@@ -98,7 +98,12 @@ def check_room(op: str, table: Array, ids: Array, axis: int, mode: str) -> None:
 def local_ids(plan: Plan, ids: Array, shard_size: int) -> Array:
     """Ids into this device's part of the table. Those of other devices are out of range."""
     axes = plan.axes_of(INDEXED)
-    return ids - lax.axis_index(axes).astype(ids.dtype) * shard_size if axes else ids
+    return ids - first_row(axes, shard_size, ids.dtype) if axes else ids
+
+
+def first_row(axes: MeshAxes, shard_size: int, dtype: np.dtype) -> Array:
+    """Where this device's part of a table starts."""
+    return lax.axis_index(axes).astype(dtype) * shard_size
 
 
 def _summable(dtype: np.dtype) -> np.dtype:

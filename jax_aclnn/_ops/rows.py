@@ -14,6 +14,7 @@ from jax import Array, lax
 from jax_aclnn import _arguments as arguments
 from jax_aclnn._arguments import ArrayInput, OutOfRange
 from jax_aclnn._backend import current_backend
+from jax_aclnn._ops.alike import sharded_alike
 from jax_aclnn._ops.checks import checked_ids, in_range, skipping
 from jax_aclnn._ops.indexed import (
     Adding,
@@ -187,7 +188,8 @@ class Embedding(Indexed):
 
     def jvp(self, primals: Sequence[Operand], tangents: Sequence[Operand], **params: Any) -> Any:
         ids, linear = self._without_padding(*primals, **params)
-        return self(*primals, **params), self(tangents[0], ids, padding=None, **linear)
+        d_table = sharded_alike(tangents[0], primals[0], **params)
+        return self(*primals, **params), self(d_table, ids, padding=None, **linear)
 
     def transpose(self, cotangent: Array, table: Operand, ids: Operand, **params: Any) -> Any:
         ids, params = self._without_padding(table, ids, **params)

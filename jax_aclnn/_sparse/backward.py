@@ -17,11 +17,12 @@ from jax import Array, lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 from jax_aclnn._arguments import exceeds, widened
+from jax_aclnn._ops.alike import alike_p
 from jax_aclnn._ops.bag_primitives import checked_bags, gradient_rows, membership, spread_p
 from jax_aclnn._ops.checks import checked_ids, in_range
 from jax_aclnn._ops.rows import index_add_p
 from jax_aclnn._primitive import with_absent
-from jax_aclnn._sharding import mesh_in_context, replicated
+from jax_aclnn._sharding import mesh_in_context, replicated, with_columns_of
 from jax_aclnn._sparse.primitives import Terms
 from jax_aclnn._sparse.row_grad import RowGrad, row_grad, terms_of, with_terms
 
@@ -90,6 +91,8 @@ def _apply(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
         return deferred(lambda: _extract(eqn, operands))
     if name == "broadcast_in_dim" or (name == "pvary" and isinstance(operands[0], _Deferred)):
         return deferred() if len(eqn.outvars) == 1 else _bind(eqn, operands)  # Perhaps the zeros.
+    if eqn.primitive is alike_p.primitive and _is_sparse(operands[0]):
+        return deferred(operands[0].sparse)
     if operands and len(eqn.outvars) == 1 and all(map(_is_sparse, operands)):
         first = operands[0].sparse
         if name == "add_any":
@@ -179,12 +182,12 @@ def _extract(eqn: JaxprEqn, operands: Sequence[Any]) -> RowGrad:
 
 def _from_rows(table: Any, ids: Array, rows: Array, **params: Any) -> Terms:
     ids = checked_ids(replicated(ids), table.shape[0], 0, **params)
-    return Terms(ids, replicated(rows, rows.ndim - 1))
+    return Terms(ids, with_columns_of(table, rows))
 
 
 def _from_bags(table: Any, *operands: Any, **params: Any) -> Terms:
     ids, offsets, factors = jax.tree.map(replicated, operands[:3])
-    pooled = replicated(operands[3], operands[3].ndim - 1)
+    pooled = with_columns_of(table, operands[3])
     ids, offsets = checked_bags(table, ids, offsets, **params)
     bags, mode = membership(table, ids, offsets, **params), params["mode"]
     per_list = 1 if offsets is None else offsets.shape[-1] - 1

@@ -17,7 +17,7 @@ from jax_aclnn._ops.checks import in_range
 from jax_aclnn._ops.indexed import CHECKED, Indexed
 from jax_aclnn._ops.rows import embedding_p, index_add_p
 from jax_aclnn._primitive import Batch, Operand, Operator, call_handler
-from jax_aclnn._sharding import INDEXED, Placement, Result, Signature
+from jax_aclnn._sharding import INDEXED, Placement, Result, Signature, axes_along, replicated
 from jax_aclnn._sparse import rules
 
 
@@ -39,6 +39,10 @@ class Terms(NamedTuple):
         rows = self.rows if self.sources is None else _take(self.rows, self.sources, backend)
         rows = rows.astype(widened(rows.dtype))
         return rows if self.scales is None else rows * self.scales[:, None]
+
+    def gathered(self) -> "Terms":
+        """With the whole list on every device of an explicit mesh."""
+        return Terms(*(None if x is None else replicated(x, 1) for x in self))
 
 
 _TERM_LABELS = [(None,), (None, "column"), (None,), (None,)]
@@ -69,6 +73,11 @@ class _Fused(Operator):
     def batch(self, batch: Batch, *operands: Operand, **params: Any) -> Any:
         return jax.vmap(lambda *xs: self.portable(*xs, **params), tuple(batch.dims))(*operands), 0
 
+    def lower(self, place: Placement, *operands: Operand, **params: Any) -> Any:
+        # Given a sharded list, XLA would sum it into a table on each device and exchange those.
+        terms = [None if x is None else place.whole_along_first_axis(x) for x in operands[1:5]]
+        return super().lower(place, operands[0], *terms, *operands[5:], **params)
+
 
 class SparseAdd(_Fused, Indexed):
     """(table, *terms) -> table + terms. The kernel sums a row's terms before it adds them."""
@@ -83,7 +92,7 @@ class SparseAdd(_Fused, Indexed):
         return {0: cotangent}
 
     def portable(self, table: Operand, *operands: Operand, backend: str, **_: Any) -> Array:
-        terms = Terms(*operands)
+        terms = Terms(*operands).gathered()
         if terms.sources is not None and terms.scales is not None:
             # Terms that cancel get a huge scale from row-wise Adagrad. Added one at a time, they
             # would round away the row's own value.
@@ -115,7 +124,7 @@ class SparseStep(_Fused):
         return Signature([(None,), *_TERM_LABELS, *(x.labels for x in kept)], [*step, *kept])
 
     def portable(self, settings: Operand, *operands: Operand, **params: Any) -> list[Array]:
-        terms, state = Terms(*operands[:4]), operands[4:]
+        terms, state = Terms(*operands[:4]).gathered(), operands[4:]
         rule, bound, backend = params["rule"], params["bound"], params["backend"]
         if rule == "merge":
             return _merged(terms, bound, backend)
@@ -123,6 +132,11 @@ class SparseStep(_Fused):
         old = [_take(x, ids, backend) for x in state]
         step, changes = rules.RULES[rule](rules.Settings(*settings), gradient, *old)
         new = [_add(x, ids, change, backend) for x, change in zip(state, changes, strict=True)]
+        if rule == "adagrad":
+            # Its change does not depend on the old sums, so XLA would copy them all to read them.
+            step = gradient * rules.adaptive_rate(
+                rules.Settings(*settings), _take(new[0], ids, backend)
+            )
         if rule != "rowwise_adagrad":
             return [ids, step, *new]
         factors = rules.adaptive_rate(rules.Settings(*settings), _take(new[0], terms.ids, backend))
@@ -197,9 +211,9 @@ def take_step(
         "backend": current_backend(),
     }
     operands = [packed, *terms, *state]
-    # The kernel needs whole rows of the state, and each of them on every device.
-    composed = any(any(jax.typeof(x).sharding.spec) for x in state) or terms.rows.shape[1] == 0
-    composed |= rule != "merge" and any(jax.typeof(terms.rows).sharding.spec)
+    # The kernel needs every row of the state and, for a row-wise mean, every column.
+    composed = any(axes_along(x, 0) for x in state) or terms.rows.shape[1] == 0
+    composed |= rule == "rowwise_adagrad" and bool(axes_along(terms.rows, 1))
     composed |= dtype not in FLOATS
     ids, step, *rest = (sparse_step_p.portable if composed else sparse_step_p)(*operands, **params)
     if rule == "rowwise_adagrad":

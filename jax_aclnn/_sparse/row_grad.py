@@ -14,7 +14,8 @@ from jax.sharding import PartitionSpec
 from jax_aclnn._arguments import widened
 from jax_aclnn._backend import current_backend
 from jax_aclnn._sharding import mesh_in_context
-from jax_aclnn._sparse.primitives import Terms, add_terms, take_step
+from jax_aclnn._sparse.primitives import Terms, take_step
+from jax_aclnn._sparse.row_shards import LocalTerms, add_where_rows_are
 from jax_aclnn._sparse.rules import Settings
 
 
@@ -49,6 +50,7 @@ class _Static(NamedTuple):
     spec: PartitionSpec
     id_dtype: np.dtype
     source_rows: int | None  # How many rows the sources point into, if there are sources.
+    local_to: Any  # For LocalTerms, the sharding under which they are local.
 
 
 def _for_each_example(method: Callable[["RowGrad"], Any]) -> Callable[["RowGrad"], Any]:
@@ -125,7 +127,7 @@ class RowGrad:
         sharding = jax.NamedSharding(mesh, self._static.spec) if mesh.explicit_axes else None
         with mesh_in_context(mesh):
             zeros = jnp.zeros(self.shape, self.dtype, out_sharding=sharding)
-        return add_terms(zeros, terms_of(self))
+        return add_where_rows_are(zeros, terms_of(self))
 
     def __mul__(self, factor: Any) -> "RowGrad":
         if isinstance(factor, RowGrad) or jnp.ndim(factor) != 0 or jnp.iscomplexobj(factor):
@@ -146,12 +148,12 @@ class RowGrad:
         if isinstance(other, RowGrad):
             if (other.shape, other.dtype) != (self.shape, self.dtype):
                 raise ValueError(f"Cannot add {self} and {other}, which are for different tables.")
-            return with_terms(self, _joined(terms_of(self), terms_of(other)))
+            return with_terms(self, _joined(terms_of(self).gathered(), terms_of(other).gathered()))
         if type(other) is int and other == 0:  # Where Python's sum() starts.
             return self
         other = jnp.asarray(other)
         if (other.shape, other.dtype) == (self._static.shape, self.dtype) and self._rows.ndim == 2:
-            return add_terms(other, terms_of(self))
+            return add_where_rows_are(other, terms_of(self))
         return other + self.to_dense()
 
     __radd__ = __add__
@@ -186,7 +188,9 @@ jax.tree_util.register_pytree_node(RowGrad, _flatten, _unflatten)
 
 def _from_terms(shape: Any, dtype: np.dtype, spec: PartitionSpec, terms: Terms) -> RowGrad:
     ids, rows, sources, scales = terms
-    static = _Static(shape, dtype, spec, ids.dtype, None if sources is None else rows.shape[0])
+    source_rows = None if sources is None else rows.shape[0]
+    local_to = jax.typeof(ids).sharding if isinstance(terms, LocalTerms) else None
+    static = _Static(shape, dtype, spec, ids.dtype, source_rows, local_to)
     return _unflatten(
         static, (_seal(ids), rows, None if sources is None else _seal(sources), scales)
     )
@@ -209,7 +213,9 @@ def terms_of(gradient: RowGrad) -> Terms:
             "shard_map, join with +, or use .to_dense()."
         )
     sources = None if sources is None else _unseal(sources, static.id_dtype)
-    return Terms(gradient.indices, rows, sources, gradient._scales)
+    ids = gradient.indices
+    kind = LocalTerms if jax.typeof(ids).sharding == static.local_to else Terms
+    return kind(ids, rows, sources, gradient._scales)
 
 
 def _scales(terms: Terms) -> Array:

@@ -1,0 +1,94 @@
+"""Every op and its gradients: values against one device, and what the devices exchange."""
+
+import functools
+
+import jax
+import pytest
+
+import jax_aclnn as ja
+from helpers import assert_close
+
+from ..cases import CASES, FIRST, ROWS, SECOND, WIDTH, each_case, with_gradients
+from .meshes import each_kind, exchanges, kernels, line, put_all
+
+SHARD = ROWS * WIDTH // 4
+ON_TABLES = [name for name, case in CASES.items() if len(case.call.arrays[0]) == ROWS]
+
+
+@pytest.fixture(autouse=True)
+def kernels_for_small_arrays_too():
+    with ja.backend("cpu"):
+        yield
+
+
+@functools.cache
+def on_one_device(name):
+    call = CASES[name].call
+    run = jax.jit(with_gradients(call.library, call.differentiable))
+    compiled = run.lower(*call.arrays).compile()
+    return compiled(*call.arrays), kernels(compiled)
+
+
+def check(name, kind, layout, out_specs=None):
+    """Compares with one device, and gives the exchanges. With `out_specs`, under shard_map."""
+    call, specs, mesh = CASES[name].call, CASES[name].specs(layout), line(kind)
+    function = call.library
+    if out_specs:
+        function = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=out_specs)
+    arrays = put_all(mesh, call.arrays, specs)
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(with_gradients(function, call.differentiable)).lower(*arrays).compile()
+    expected, expected_kernels = on_one_device(name)
+    assert_close(compiled(*arrays), expected)
+    if kind == "explicit" or out_specs:
+        assert kernels(compiled) == expected_kernels
+    return exchanges(compiled)
+
+
+def only_sums(exchanged):
+    return all(kind == "all-reduce" for kind, _ in exchanged)
+
+
+@each_kind
+@each_case
+def test_sharded_batch(name, kind):
+    exchanged = check(name, kind, "batch")
+    if name == "bag_offsets":  # Bags cross the shards of a flat list, so the list is gathered.
+        assert all(size < SHARD for kind, size in exchanged if kind != "all-reduce")
+    else:
+        assert only_sums(exchanged)
+
+
+@each_kind
+@each_case
+def test_sharded_columns(name, kind):
+    exchanged = check(name, kind, "columns")
+    # Only the gradient of a weight that all columns share is a sum over devices.
+    assert only_sums(exchanged) if name in ("bag_sum", "lerp") else not exchanged
+
+
+@each_kind
+@pytest.mark.parametrize("name", ON_TABLES)
+def test_sharded_rows(name, kind):
+    exchanged = check(name, kind, "rows")
+    assert only_sums(exchanged)
+    assert all(size < SHARD for _, size in exchanged)
+
+
+@each_kind
+@pytest.mark.parametrize("name", ON_TABLES)
+def test_sharded_rows_and_batch(name, kind):
+    exchanged = check(name, kind, "rows and batch")
+    if (name, kind) != ("gather", "auto"):  # As for take_along_axis, XLA replicates its gradient.
+        assert all(size < SHARD for _, size in exchanged)
+
+
+@pytest.mark.parametrize("name", sorted(set(CASES) - {"scatter_add", "index_add", "bag_offsets"}))
+def test_shard_map_over_the_batch(name):
+    assert only_sums(check(name, "auto", "batch", FIRST))
+
+
+@each_case
+def test_shard_map_over_columns(name):
+    out_specs = jax.P(None, None, "x") if name == "embedding" else SECOND
+    assert only_sums(check(name, "explicit", "columns", out_specs))

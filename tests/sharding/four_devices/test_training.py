@@ -1,0 +1,143 @@
+"""Sparse training matches one device, and neither exchanges nor copies a table."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import P, lax
+
+import jax_aclnn as ja
+from helpers import assert_close
+
+from .. import training
+from ..cases import FIRST, SECOND, WHOLE
+from ..training import BAG, BATCH, OPTIMIZERS, ROWS, WIDTH, batches, initial_params, make_step
+from .meshes import each_kind, exchanges, kernels, line, put, square
+
+SHARD_BYTES = ROWS * WIDTH * 4 // 4
+each_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
+
+
+@functools.cache
+def on_one_device(name):
+    return training.train_on_one_device(OPTIMIZERS[name])
+
+
+def check(name, mesh, tables, step=None):
+    """Trains on a sharded batch, compares with one device, and gives the compiled step."""
+    params = put(mesh, initial_params(), tables)
+    state, sharded = OPTIMIZERS[name].init(params), [put(mesh, ids, FIRST) for ids in batches()]
+    donating = jax.jit(step or make_step(OPTIMIZERS[name]), donate_argnums=(0, 1))
+    compiled = donating.lower(params, state, sharded[0]).compile()
+    trained = training.train(compiled, params, state, sharded)
+    assert_close(trained, on_one_device(name))
+    assert trained[0]["users"].sharding.is_equivalent_to(jax.NamedSharding(mesh, tables), 2)
+    assert max(size for _, size in exchanges(compiled)) <= BATCH * BAG * WIDTH
+    assert compiled.memory_analysis().temp_size_in_bytes < SHARD_BYTES
+    return compiled
+
+
+def total_loss(params, ids):
+    return lax.psum(training.loss(params, ids), "x")
+
+
+@each_kind
+@each_optimizer
+@pytest.mark.parametrize("tables", [WHOLE, FIRST, SECOND], ids=["replicated", "rows", "columns"])
+def test_training(tables, name, kind):
+    compiled = check(name, line(kind), tables)
+    if kind == "explicit":
+        assert {"embedding", "embedding_bag", "sparse_add"} <= kernels(compiled)
+        assert ("sparse_step" in kernels(compiled)) == (name != "sgd")
+    if (
+        kind == "explicit" and tables == FIRST
+    ):  # The optimizer adds nothing to the lookups' traffic.
+        assert "all-reduce" not in dict(exchanges(compiled))
+
+
+@pytest.mark.parametrize(
+    ("name", "second", "tables"),
+    [
+        ("lazy_adam", "explicit", P("x", "y")),
+        ("rowwise_adagrad", "explicit", P("y", "x")),
+        ("adagrad", "explicit", P(("y", "x"))),
+        ("adagrad", "auto", P("x")),
+    ],
+)
+def test_two_mesh_axes(name, second, tables):
+    check(name, square("explicit", second), tables)
+
+
+@each_kind
+def test_step_inside_shard_map(kind):
+    mesh, step = line(kind), make_step(OPTIMIZERS["rowwise_adagrad"], total_loss)
+    step = jax.shard_map(step, mesh=mesh, in_specs=(WHOLE, WHOLE, FIRST), out_specs=WHOLE)
+    assert "sparse_step" in kernels(check("rowwise_adagrad", mesh, WHOLE, step))
+
+
+@each_kind
+def test_shard_map_inside_the_loss(kind):
+    mesh = line(kind)
+    loss = jax.shard_map(total_loss, mesh=mesh, in_specs=(WHOLE, FIRST), out_specs=WHOLE)
+    check("adagrad", mesh, WHOLE, make_step(OPTIMIZERS["adagrad"], loss))
+
+
+def test_rows_sharded_by_hand_under_shard_map():
+    def loss(shards, ids):
+        ids = lax.all_gather(ids, "x", tiled=True)
+        local = ids - lax.axis_index("x") * len(shards["users"])
+        users = ja.embedding(shards["users"], local[:, 0], out_of_range="ignore")
+        counted = ids[:, 1:] != 7
+        members = jnp.where(counted, local[:, 1:], -1)
+        sums = ja.embedding_bag(shards["items"], members, mode="sum", out_of_range="ignore")
+        items = sums / jnp.maximum(counted.sum(1, keepdims=True), 1)
+        return jnp.sum(lax.psum(users - 2 * items, "x") ** 2) / BATCH
+
+    mesh, optimizer = line(), OPTIMIZERS["adagrad"]
+    state = optimizer.init(0.0)._replace(count=WHOLE, sum_of_squares=FIRST)
+    step = jax.shard_map(
+        make_step(optimizer, loss),
+        mesh=mesh,
+        in_specs=(FIRST, state, FIRST),
+        out_specs=(FIRST, state, WHOLE),
+    )
+    check("adagrad", mesh, FIRST, step)
+
+
+def test_training_when_only_jit_knows_the_mesh():
+    mesh, optimizer, params = line("auto"), OPTIMIZERS["sgd"], initial_params()
+    shardings = [jax.NamedSharding(mesh, spec) for spec in (WHOLE, WHOLE, FIRST)]
+    step = jax.jit(make_step(optimizer), in_shardings=shardings)
+    compiled = step.lower(params, optimizer.init(params), batches()[0]).compile()
+    assert max(size for _, size in exchanges(compiled)) <= BATCH * BAG * WIDTH
+
+
+@each_kind
+def test_eager_step(kind):
+    mesh, optimizer, ids = line(kind), OPTIMIZERS["adagrad"], batches()[0]
+    params = put(mesh, initial_params(), FIRST)
+    with jax.set_mesh(mesh):
+        *_, loss = make_step(optimizer)(
+            *make_step(optimizer)(params, optimizer.init(params), put(mesh, ids, FIRST))[:2],
+            put(mesh, batches()[1], FIRST),
+        )
+    assert_close(loss, on_one_device("adagrad")[2][1])
+
+
+@pytest.mark.parametrize("name", ["adagrad", "rowwise_adagrad"])
+def test_updates_of_sharded_rows_are_ordinary_row_grads(name):
+    optimizer = ja.optim.clip_by_global_norm(0.5), OPTIMIZERS[name]
+
+    @jax.jit
+    def uses(params, other, ids):
+        grads = ja.sparse.grad(training.loss)(params, ids)
+        grads, _ = optimizer[0].update(grads, ())
+        update = optimizer[1].update(grads, optimizer[1].init(params))[0]["items"]
+        by_hand = ja.index_add(other, 0, update.indices, update.values, out_of_range="ignore")
+        derived = update * 2, update + grads["items"], update.coalesce()
+        return by_hand, other + update, [x.to_dense() for x in derived]
+
+    mesh, params, ids = line(), initial_params(), batches()[0]
+    sharded = put(mesh, params, FIRST), put(mesh, params["users"], SECOND), put(mesh, ids, FIRST)
+    assert_close(uses(*sharded), uses(params, params["users"], ids))
