@@ -1,6 +1,7 @@
 // Vectors of this SIMD level's width, and loops that are written once for vectors and scalars.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <type_traits>
 
