@@ -1,0 +1,67 @@
+// One call of a handler, what it should give, and the checks that every handler goes through.
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "draw.h"
+#include "ffi/call.h"
+
+namespace jax_aclnn::test {
+
+struct Example {
+  // Notes an id that the handler will meet, and returns whether it is in range.
+  bool Accepts(const Array& ids, int64_t position, int64_t bound);
+  bool has_bad_id() const { return first_bad_ != INT64_MAX; }
+  std::string Describe() const;
+
+  Handler handler = nullptr;
+  std::vector<std::optional<Array>> operands;
+  std::map<std::string, int64_t> integers;
+  std::map<std::string, std::string> texts;
+  std::map<size_t, size_t> in_place;  // Results, and the operands whose memory they may be.
+
+  std::vector<Array> expected;  // With bad ids ignored.
+  bool exact = true;            // Or else floats may differ by the order of their operations.
+  std::string error;            // Part of the message under "raise", if there is one.
+  bool always_raises = false;   // Under "ignore" too.
+
+ private:
+  int64_t first_bad_ = INT64_MAX;
+};
+
+// Prints the message and ends the program.
+[[noreturn]] void Fail(const std::string& message);
+
+// At every SIMD level and every thread count, paired at random and sometimes in place, the results
+// are the expected ones and have the same bits. The error is the expected one too.
+void CheckResults(Example& example, Draw& draw);
+
+// Whichever scratch allocation fails, the handler throws std::bad_alloc. Returns how many it tried.
+int64_t CheckFailedAllocations(Example& example);
+
+// With a shape, dtype or attribute changed at random, the handler throws std::invalid_argument or
+// else stays inside the buffers, which it takes a sanitizer to tell.
+void CheckInconsistentCalls(const Example& example, Draw& draw);
+
+// Each of these draws a call, and works out its results with plain loops.
+Example Embedding(Draw& draw);
+Example IndexAdd(Draw& draw);
+Example CheckIndex(Draw& draw);
+Example Report(Draw& draw);
+Example Gather(Draw& draw);
+Example ScatterAdd(Draw& draw);
+Example Lerp(Draw& draw);
+Example Split(Draw& draw);
+Example Concatenate(Draw& draw);
+Example EmbeddingBag(Draw& draw);
+Example EmbeddingBagBackward(Draw& draw);
+Example EmbeddingBagDots(Draw& draw);
+Example SparseAdd(Draw& draw);
+Example SparseStep(Draw& draw);
+
+// The parts that need no handler.
+void CheckConversions();
+void CheckParallelLoop();
+
+}  // namespace jax_aclnn::test
