@@ -161,14 +161,14 @@ def exceeds(size: Any, dtype: Any) -> bool:
 
 
 def prepare_ids(op: str, name: str, ids: Array, mode: str, bound: int) -> tuple[Array, str]:
-    """Ids of 32 or 64 bits, and the mode that is left once "wrap" has been applied."""
+    """Ids of 32 or 64 bits, and the mode that is left. Wrapped ids need no check."""
     ids = as_kernel_integers(op, name, ids)
     if exceeds(bound, ids.dtype) and jax.dtypes.canonicalize_dtype(int).itemsize == 8:
         ids = ids.astype("int64")
     if mode != "wrap" or bound == 0:
         return ids, "ignore" if mode == "ignore" else "raise"
     if not exceeds(bound, ids.dtype):
-        return ids % bound, "raise"
+        return ids % bound, "ignore"
     if exceeds(bound, "uint32"):
         raise ValueError(f"{op}: wrapping {name} to an axis of {bound} needs jax_enable_x64")
-    return ids.astype("uint32") + jnp.where(ids < 0, np.uint32(bound), np.uint32(0)), "raise"
+    return ids.astype("uint32") + jnp.where(ids < 0, np.uint32(bound), np.uint32(0)), "ignore"

@@ -116,12 +116,18 @@ class Operator:
         if place.explicit_axes:
             plan = _sharding.Plan(self.signature(*operands, **params), operands)
             return plan.run(functools.partial(self.on_shard, plan, **params), operands)
-        declines = params["backend"] == "auto" and self.fuses_better(*operands, **params)
-        if place.runs_handlers and not place.automatic and not declines:
+        if place.runs_handlers and not place.automatic and not self._declines(operands, params):
             return self.native(*operands, **params)
         if params["backend"] == "ascend":
             _ascend.warn_of_portable(params["op"], operands)
         return self.portable(*operands, **params)
+
+    def _declines(self, operands: Sequence[Operand], params: dict[str, Any]) -> bool:
+        if params["backend"] != "auto":
+            return False
+        # Only jax.export has symbolic sizes, and it refuses our custom calls.
+        symbolic = any(x is not None and not isinstance(x.size, int) for x in operands)
+        return symbolic or self.fuses_better(*operands, **params)
 
     def _abstract_eval(self, *present: Any, absent: tuple[int, ...], **params: Any) -> Any:
         operands = with_absent(present, absent)

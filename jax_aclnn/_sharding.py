@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
@@ -123,6 +124,16 @@ def replicated(x: Array, axes: int | None = None) -> Array:
     return resharded(x, PartitionSpec(*[None] * axes, *tuple(jax.typeof(x).sharding.spec)[axes:]))
 
 
+def with_whole_last_axis(x: Array) -> Array:
+    return resharded(x, PartitionSpec(*tuple(jax.typeof(x).sharding.spec)[:-1], None))
+
+
+def broadcastable_to(x: Array, result: Array) -> Array:
+    """`x`, sharded as `result` is on the axes along which it does not broadcast."""
+    spec = unless_broadcast(tuple(jax.typeof(result).sharding.spec), x.shape, result.shape)
+    return resharded(x, PartitionSpec(*spec), result)
+
+
 def with_columns_of(table: Any, rows: Array) -> Array:
     """`rows`, with the last axis sharded as the table's is, and whole along the others."""
     columns = _type_of(table).sharding.spec[-1]
@@ -210,6 +221,11 @@ class Plan:
         return lax.psum_scatter(partial, self.summed_axes, scatter_dimension=axis, tiled=True)
 
     def run(self, function: Callable[..., Any], operands: Sequence[Any]) -> list[Array]:
+        # XLA fails on a shard_map that gives, or reads, only empty arrays.
+        if self._signature.updates and 0 in operands[1].shape:
+            return [operands[0]]
+        if all(0 in result.shape for result in self._results):
+            return [jnp.zeros(r.shape, r.dtype, out_sharding=r.sharding) for r in self._results]
         specs: list[Any] = [
             None if x is None else _spec(names, self._assigned)
             for x, names in zip(operands, self._signature.operands, strict=True)

@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_aclnn._arguments import widened
+from jax_aclnn._arguments import HALVES, widened
 from jax_aclnn._ops.alike import sharded_alike
 from jax_aclnn._ops.bag_membership import Membership
 from jax_aclnn._ops.checks import bad_offsets, checked_ids, checked_offsets
@@ -66,6 +66,29 @@ def _attributes(*, padding: int | None, **params: Any) -> dict[str, Any]:
 
 def _rows(table: Array, bags: Membership, axis: int) -> Array:
     return embedding_p.portable(table, bags.ids, axis=axis).astype(widened(table.dtype))
+
+
+def _reduced(rows: Array, bags: Membership, factors: Operand, mode: str) -> Array:
+    """From a widened row for each id to one for each bag."""
+    counted = bags.counted[..., None]
+    if mode in ("max", "argmax"):
+        is_nan = jnp.isnan(rows)
+        best = bags.reduce("max", jnp.where(counted & ~is_nan, rows, -np.inf), -np.inf)
+        any_nan = bags.reduce("sum", is_nan.astype("int32"), 0) > 0
+        wins = counted & jnp.where(bags.spread(any_nan), is_nan, rows == bags.spread(best))
+        candidates = jnp.where(wins, bags.positions[..., None], _NO_POSITION)
+        first = bags.reduce("min", candidates, _NO_POSITION)
+        factors = jnp.where(first == _NO_POSITION, -1, first)
+        if mode == "argmax":
+            return factors
+    if mode in ("max", "pick"):
+        rows = jnp.where(bags.picked(factors), rows, 0)
+    elif factors is not None:
+        rows = jnp.where(counted, rows * factors[..., None], 0)
+    sums = bags.reduce("sum", rows, 0)
+    if mode == "mean":
+        sums /= bags.counts(sums.dtype)[..., None]
+    return sums
 
 
 class _OnBags(Indexed):
@@ -135,11 +158,16 @@ class Pool(_OnBags):
         return result
 
     def on_row_shard(self, plan: Plan, *operands: Operand, **params: Any) -> Array:
-        (table, ids, offsets, _), mode = operands, params["mode"]
-        if mode not in ("max", "argmax"):
+        (table, ids, offsets, factors), mode = operands, params["mode"]
+        if mode == "pick" or (mode == "sum" and table.dtype not in HALVES):
             return super().on_row_shard(plan, *operands, **params)
         axes = plan.axes_of(INDEXED)
         local = table, local_ids(plan, ids, table.shape[params["axis"]]), offsets
+        if mode == "sum":  # The kernel would round each device's part.
+            bags = membership(*local, **params)
+            rows = embedding_p(table, bags.ids, **{k: v for k, v in params.items() if k != "mode"})
+            sums = _reduced(rows.astype(widened(table.dtype)), bags, factors, mode)
+            return plan.total(sums).astype(table.dtype)
         positions = self(*local, None, **params | {"mode": "argmax"})
         values = self(*local, positions, **params | {"mode": "pick"}).astype(widened(table.dtype))
         found, is_nan = positions >= 0, jnp.isnan(values)
@@ -156,25 +184,8 @@ class Pool(_OnBags):
     def portable(self, *operands: Operand, **params: Any) -> Array:
         (table, _, _, factors), mode = operands, params["mode"]
         bags = membership(*operands, **params)
-        rows, counted = _rows(table, bags, params["axis"]), bags.counted[..., None]
-        if mode in ("max", "argmax"):
-            is_nan = jnp.isnan(rows)
-            best = bags.reduce("max", jnp.where(counted & ~is_nan, rows, -np.inf), -np.inf)
-            any_nan = bags.reduce("sum", is_nan.astype("int32"), 0) > 0
-            wins = counted & jnp.where(bags.spread(any_nan), is_nan, rows == bags.spread(best))
-            candidates = jnp.where(wins, bags.positions[..., None], _NO_POSITION)
-            first = bags.reduce("min", candidates, _NO_POSITION)
-            factors = jnp.where(first == _NO_POSITION, -1, first)
-            if mode == "argmax":
-                return factors
-        if mode in ("max", "pick"):
-            rows = jnp.where(bags.picked(factors), rows, 0)
-        elif factors is not None:
-            rows = jnp.where(counted, rows * factors[..., None], 0)
-        sums = bags.reduce("sum", rows, 0)
-        if mode == "mean":
-            sums /= bags.counts(sums.dtype)[..., None]
-        return sums.astype(table.dtype)
+        result = _reduced(_rows(table, bags, params["axis"]), bags, factors, mode)
+        return result if mode == "argmax" else result.astype(table.dtype)
 
     def native(self, *operands: Operand, **params: Any) -> Array:
         (result,) = self.signature(*operands, **params).results

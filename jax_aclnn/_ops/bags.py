@@ -2,6 +2,7 @@
 
 from typing import Any, Literal, get_args
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -10,7 +11,7 @@ from jax_aclnn._arguments import ArrayInput, OutOfRange
 from jax_aclnn._backend import current_backend
 from jax_aclnn._ops.bag_primitives import pool_p
 from jax_aclnn._ops.rows import check_lookup, lookup_arguments
-from jax_aclnn._sharding import replicated
+from jax_aclnn._sharding import replicated, with_whole_last_axis
 
 Mode = Literal["sum", "mean", "max"]
 
@@ -104,6 +105,8 @@ def _embedding_bag(
         offsets = _with_end(offsets, ids.shape[0], include_last_offset)
         if offsets.shape[0] == 1 and not include_last_offset:
             return jnp.zeros((0, weight.shape[1]), weight.dtype)
+    # A bag may take any part of its list, so each device needs whole lists.
+    ids, offsets, factors = jax.tree.map(with_whole_last_axis, (ids, offsets, factors))
     params = {"axis": 0, "mode": mode, "padding": padding, "out_of_range": out_of_range}
     return pool_p(weight, ids, offsets, factors, op=_OP, backend=current_backend(), **params)
 

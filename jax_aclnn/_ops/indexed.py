@@ -52,7 +52,9 @@ class Indexed(Operator):
         partial = self(table, local_ids(plan, ids, table.shape[params["axis"]]), *others, **params)
         if not plan.summed_axes:
             return partial
-        return plan.total(partial.astype(_summable(partial.dtype))).astype(partial.dtype)
+        # Nothing rounds here: each value comes from one device, or is already widened.
+        addable = partial.astype("int8") if partial.dtype == bool else partial
+        return plan.total(addable).astype(partial.dtype)
 
 
 class Adding(Indexed):
@@ -79,7 +81,7 @@ class Adding(Indexed):
         ids = local_ids(plan, ids, table.shape[params["axis"]])
         if not plan.summed_axes:
             return self(table, ids, *others, values, **params)
-        dtype = _summable(table.dtype)
+        dtype = np.dtype("int32") if table.dtype == bool else widened(table.dtype)
         zeros = jnp.zeros(table.shape, dtype)
         partial = self(zeros, ids, *others, values.astype(dtype), **params | {"from_zeros": True})
         total = plan.total(partial)
@@ -104,10 +106,6 @@ def local_ids(plan: Plan, ids: Array, shard_size: int) -> Array:
 def first_row(axes: MeshAxes, shard_size: int, dtype: np.dtype) -> Array:
     """Where this device's part of a table starts."""
     return lax.axis_index(axes).astype(dtype) * shard_size
-
-
-def _summable(dtype: np.dtype) -> np.dtype:
-    return np.dtype("int32") if dtype == np.dtype(bool) else widened(dtype)
 
 
 def fill_where(bad: Array, result: Array) -> Array:

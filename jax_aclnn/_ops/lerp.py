@@ -16,7 +16,7 @@ from jax_aclnn import _arguments as arguments
 from jax_aclnn._arguments import ArrayInput, widened
 from jax_aclnn._backend import current_backend
 from jax_aclnn._primitive import Batch, Operand, Operator, call_handler, is_linear
-from jax_aclnn._sharding import Result, Signature, unless_broadcast
+from jax_aclnn._sharding import Result, Signature, broadcastable_to, unless_broadcast
 
 # The kernel gains from huge pages and streaming stores, which need a large result. Below that it
 # is no faster than XLA's loop, which can fuse with its neighbours.
@@ -123,9 +123,11 @@ class Lerp(Operator):
         terms = []
         if any(d is not None for d in d_ends):
             d_ends = [(_zero_beside(start) if d is None else d).astype(dtype) for d in d_ends]
-            terms.append(lerp_p(*d_ends, weight.astype(widened(dtype)), **params))
+            blend = lerp_p(*d_ends, weight.astype(widened(dtype)), **params)
+            terms.append(broadcastable_to(blend, result))
         if d_weight is not None:
-            terms.append(d_weight.astype(dtype) * (end.astype(dtype) - start.astype(dtype)))
+            dw, a, b = (broadcastable_to(x, result).astype(dtype) for x in (d_weight, start, end))
+            terms.append(dw * (b - a))
         tangent = sum(terms[1:], terms[0])
         if tangent.shape != result.shape:
             sharding = jax.typeof(result).sharding

@@ -42,7 +42,7 @@ class Terms(NamedTuple):
 
     def gathered(self) -> "Terms":
         """With the whole list on every device of an explicit mesh."""
-        return Terms(*(None if x is None else replicated(x, 1) for x in self))
+        return jax.tree.map(lambda x: replicated(x, 1), Terms(*self))
 
 
 _TERM_LABELS = [(None,), (None, "column"), (None,), (None,)]

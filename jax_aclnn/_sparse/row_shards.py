@@ -42,7 +42,7 @@ def add_where_rows_are(table: Array, terms: Terms) -> Array:
     return add_terms(table, terms)
 
 
-def _specs(table: Array, factored: bool) -> tuple[Any, LocalTerms]:
+def _specs(table: Array, factored: bool) -> tuple[Any, Any]:
     """Those of the table or of a state, and of its terms."""
     spec = jax.typeof(table).sharding.spec
     listed: Any = P(spec[0])

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from .children import finish, start
+from sharding.children import finish, start
 
 FILES = sorted(Path(__file__).with_name("four_devices").glob("test_*.py"))
 

@@ -7,9 +7,8 @@ import pytest
 
 import jax_aclnn as ja
 from helpers import assert_close
-
-from ..cases import CASES, FIRST, ROWS, SECOND, WIDTH, each_case, with_gradients
-from .meshes import each_kind, exchanges, kernels, line, put_all
+from sharding.cases import CASES, FIRST, ROWS, SECOND, WIDTH, each_case, with_gradients
+from sharding.four_devices.meshes import each_kind, exchanges, kernels, line, put_all
 
 SHARD = ROWS * WIDTH // 4
 ON_TABLES = [name for name, case in CASES.items() if len(case.call.arrays[0]) == ROWS]

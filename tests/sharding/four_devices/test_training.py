@@ -9,11 +9,19 @@ from jax import P, lax
 
 import jax_aclnn as ja
 from helpers import assert_close
-
-from .. import training
-from ..cases import FIRST, SECOND, WHOLE
-from ..training import BAG, BATCH, OPTIMIZERS, ROWS, WIDTH, batches, initial_params, make_step
-from .meshes import each_kind, exchanges, kernels, line, put, square
+from sharding import training
+from sharding.cases import FIRST, SECOND, WHOLE
+from sharding.four_devices.meshes import each_kind, exchanges, kernels, line, put, square
+from sharding.training import (
+    BAG,
+    BATCH,
+    OPTIMIZERS,
+    ROWS,
+    WIDTH,
+    batches,
+    initial_params,
+    make_step,
+)
 
 SHARD_BYTES = ROWS * WIDTH * 4 // 4
 each_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)

@@ -1,0 +1,114 @@
+"""A bad index on one device raises on all of them. If it did not, XLA would abort the process."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jax_aclnn as ja
+from helpers import RUN_TIME_ERRORS, assert_close, assert_equal, bad_index, i32, refused
+from sharding.cases import CASES, FIRST, ROWS, WHOLE
+from sharding.four_devices.meshes import each_kind, line, put, put_all
+
+TABLE = CASES["embedding"].call.arrays[0]
+
+
+def replaced(ids, changes):
+    ids = ids.copy()
+    for position, value in changes.items():
+        ids[position] = value
+    return ids
+
+
+def check_raises_everywhere(compute, expecting):
+    """Each device's part of the result must hold the error, unless the call itself raises it."""
+    try:
+        parts = [shard.data for shard in jax.tree.leaves(compute())[0].addressable_shards]
+    except RUN_TIME_ERRORS:
+        parts = None
+    for wait in [compute] if parts is None else [part.block_until_ready for part in parts]:
+        with expecting():
+            jax.block_until_ready(wait())
+
+
+@each_kind
+@pytest.mark.parametrize(
+    ("name", "layout", "first", "later"),
+    [
+        ("embedding", "batch", (7, 1), (10, 0)),
+        ("embedding", "rows", (7, 1), (10, 0)),
+        ("gather", "columns", (2, 7), (3, 0)),
+        ("scatter_add", "rows and batch", (4, 0), (11, 7)),
+        ("index_add", "batch", 8, 9),
+        ("bag_max", "rows and batch", (11, 1), (11, 2)),
+    ],
+)
+def test_first_bad_index_is_named(name, layout, first, later, kind):
+    call, specs, mesh = CASES[name].call, CASES[name].specs(layout), line(kind)
+    table, ids, *others = call.arrays
+    bad = put_all(mesh, [table, replaced(ids, {first: ROWS, later: -5}), *others], specs)
+    run = jax.jit(call.library)
+    check_raises_everywhere(lambda: run(*bad), lambda: bad_index(call.op, ROWS, first, ROWS))
+    assert_close(run(*put_all(mesh, call.arrays, specs)), call.expected())
+
+
+@each_kind
+def test_bad_offsets(kind):
+    call, specs = CASES["bag_offsets"].call, CASES["bag_offsets"].batch
+    bad = put_all(line(kind), [*call.arrays[:2], i32([0, 5, 4, 6])], specs)
+    check_raises_everywhere(
+        lambda: call.library(*bad),
+        lambda: refused("embedding_bag", "got 4 at position 2", error=RUN_TIME_ERRORS),
+    )
+
+
+def test_shard_map_among_other_collectives_and_slower_devices():
+    def on_shard(table, ids, x):
+        for _ in range(3):
+            x = lax.fori_loop(0, 50 * lax.axis_index("x"), lambda _, x: jnp.tanh(x @ x), x)
+            x = lax.ppermute(x, "x", [(i, (i + 1) % 4) for i in range(4)])
+        return lax.psum(ja.embedding(table, ids), "x"), x
+
+    mesh, specs = line(), (WHOLE, FIRST, FIRST)
+    run = jax.jit(jax.shard_map(on_shard, mesh=mesh, in_specs=specs, out_specs=specs[:2]))
+    ids, x = np.arange(12, dtype=np.int32), np.ones((128, 32), np.float32)
+    for position in range(12):  # The message counts positions within the shard.
+        bad = put_all(mesh, [TABLE, replaced(ids, {position: -1}), x], specs)
+        check_raises_everywhere(
+            lambda bad=bad: run(*bad),
+            lambda position=position: bad_index("embedding", -1, position % 3, ROWS),
+        )
+    sums, _ = run(*put_all(mesh, [TABLE, ids, x], specs))
+    assert_close(sums, TABLE[:12].reshape(4, 3, -1).sum(0))
+
+
+@each_kind
+def test_sparse_gradient_without_its_forward_pass(kind):
+    mesh, ids = line(kind), replaced(CASES["embedding"].call.arrays[1], {(9, 1): ROWS})
+    gradient = jax.jit(ja.sparse.grad(lambda table, ids: ja.embedding(table, ids).sum()))
+    with bad_index("embedding", ROWS, (9, 1), ROWS):
+        jax.block_until_ready(gradient(put(mesh, TABLE, FIRST), put(mesh, ids, FIRST)))
+
+
+@pytest.mark.parametrize("mode", ["ignore", "wrap"])
+def test_modes_that_need_no_agreement_work_in_a_branch_of_one_device(mode):
+    def on_shard(table, ids):
+        def lookup():
+            return ja.embedding(table, ids, out_of_range=mode)
+
+        return lax.cond(lax.axis_index("x") == 2, lookup, lambda: jnp.zeros_like(lookup()))
+
+    mesh, specs = line(), (WHOLE, FIRST)
+    run = jax.jit(jax.shard_map(on_shard, mesh=mesh, in_specs=specs, out_specs=FIRST))
+    expected = np.zeros_like(TABLE[:8])
+    expected[4], expected[5] = TABLE[3], TABLE[-1] * (mode == "wrap")
+    assert_equal(run(*put_all(mesh, [TABLE, i32([0, 0, 0, 0, 3, -1, 0, 0])], specs)), expected)
+
+
+@each_kind
+def test_portable_lowering_marks_only_the_bad_row(kind):
+    mesh, ids = line(kind), i32([0, 300, ROWS, 511])
+    with ja.backend("xla"):
+        rows = ja.embedding(put(mesh, TABLE, FIRST), put(mesh, ids, FIRST))
+    assert_equal(rows, np.asarray(jnp.take(TABLE, ids, 0)))

@@ -1,0 +1,132 @@
+"""Programs for other platforms and other processes: lowering, export and the compilation cache."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+from jax import export
+from jax.sharding import AbstractMesh, AxisType
+
+import jax_aclnn as ja
+from helpers import assert_close
+from sharding import training
+from sharding.cases import BATCH, CASES, FIRST, WHOLE, each_case, with_gradients
+from sharding.children import finish, start
+from sharding.training import OPTIMIZERS
+
+ACCELERATORS = ("cuda", "tpu")
+
+
+def custom_calls(function, arguments, platforms):
+    text = jax.jit(function).trace(*arguments).lower(lowering_platforms=platforms).as_text()
+    return re.findall(r"custom_call @(jax_aclnn\w+)", text)
+
+
+def check_lowers(function, *arguments):
+    with ja.backend("cpu"):
+        assert custom_calls(function, arguments, ("cpu",))
+    assert not custom_calls(function, arguments, ACCELERATORS)
+
+
+def with_batch(size, arrays):
+    """The types of the arrays, with `size` in place of the batch size."""
+
+    def of(x):
+        shape = np.shape(x)
+        return jax.ShapeDtypeStruct((size, *shape[1:]) if shape[:1] == (BATCH,) else shape, x.dtype)
+
+    return [of(x) for x in arrays]
+
+
+def round_trip(function, *types):
+    with ja.backend("xla"):
+        exported = export.export(jax.jit(function), platforms=("cpu", *ACCELERATORS))(*types)
+    return export.deserialize(exported.serialize()).call
+
+
+@each_case
+def test_op_lowers_for_accelerators(name):
+    call = CASES[name].call
+    check_lowers(with_gradients(call.library, call.differentiable), *call.arrays)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("kind", [None, AxisType.Explicit, AxisType.Auto], ids=str)
+def test_step_lowers_for_accelerators(name, kind):
+    params = training.initial_params()
+    arguments = params, OPTIMIZERS[name].init(params), training.batches()[0]
+    if kind:
+        mesh = AbstractMesh((4,), ("x",), (kind,))
+
+        def by_rows(x):
+            sharding = jax.NamedSharding(mesh, FIRST if x.ndim else WHOLE)
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+        arguments = jax.tree.map(by_rows, arguments)
+    check_lowers(training.make_step(OPTIMIZERS[name]), *arguments)
+
+
+@each_case
+def test_op_exports_with_a_symbolic_batch(name):
+    call, (batch,) = CASES[name].call, export.symbolic_shape("batch")
+    function = with_gradients(call.library, call.differentiable)
+    types = with_batch(batch, call.arrays)
+    assert custom_calls(function, types, ACCELERATORS) == []
+    loaded = round_trip(function, *types)
+    arrays = [x[:7] if x.shape[:1] == (BATCH,) else x for x in call.arrays]
+    assert_close(loaded(*arrays), jax.jit(function)(*arrays))
+
+
+def test_export_with_symbolic_counts_of_bags_and_of_rows():
+    def function(table, ids, offsets):
+        pooled = ja.embedding_bag(table, ids, offsets, mode="max")
+        return ja.gather(pooled, 1, offsets[:, None] % 2)
+
+    table, ids, offsets = CASES["bag_offsets"].call.arrays
+    lists = [jax.ShapeDtypeStruct((n,), "int32") for n in export.symbolic_shape("ids, bags")]
+    function = with_gradients(function, (0,))
+    loaded = round_trip(function, table, *lists)
+    assert_close(loaded(table, ids, offsets), jax.jit(function)(table, ids, offsets))
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_step_exports_with_a_symbolic_batch(name):
+    params, ids, (batch,) = (
+        training.initial_params(),
+        training.batches()[0],
+        export.symbolic_shape("b"),
+    )
+    state, structure = jax.tree.flatten(OPTIMIZERS[name].init(params))
+
+    def step(params, state, ids):
+        results = training.make_step(OPTIMIZERS[name])(params, structure.unflatten(state), ids)
+        return jax.tree.leaves(results)
+
+    loaded = round_trip(step, params, state, jax.ShapeDtypeStruct((batch, ids.shape[1]), ids.dtype))
+    assert_close(loaded(params, state, ids[:5]), jax.jit(step)(params, state, ids[:5]))
+
+
+CACHED = """
+import jax
+from sharding import training
+
+events = []
+jax.monitoring.register_event_listener(lambda name, **_: events.append(name.split("/")[-1]))
+*_, losses = training.train_on_one_device(training.OPTIMIZERS["adagrad"])
+print(events.count("cache_hits"), events.count("cache_misses"), float(losses[-1]))
+"""
+
+
+def test_second_process_hits_the_compilation_cache(tmp_path):
+    def run():
+        variables = {
+            "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        }
+        (output,) = finish(start("-c", CACHED, **variables))
+        return [float(word) for word in output.splitlines()[-1].split()]
+
+    (hits, misses, loss), second = run(), run()
+    assert list(tmp_path.glob("jit_step*"))
+    assert second == [hits + misses, 0, loss]

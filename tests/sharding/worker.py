@@ -1,0 +1,58 @@
+"""One of two processes that train a row-sharded table: its arguments are PORT PROCESS FOLDER."""
+
+import functools
+import sys
+from pathlib import Path
+from unittest import mock
+
+import jax
+import numpy as np
+from jaxlib import _jax
+
+import jax_aclnn as ja
+from helpers import bad_index
+from sharding import training
+
+LOOPBACK = "127.0.0.1"
+
+
+def join(port, process):
+    # JAX has no setting for Gloo's address, which is otherwise that of the machine's name.
+    connect = functools.partial(_jax.make_gloo_tcp_collectives, hostname=LOOPBACK)
+    address = f"{LOOPBACK}:{port}"
+    jax.config.update("jax_cpu_collectives_implementation", "gloo")
+    with mock.patch.object(_jax, "make_gloo_tcp_collectives", wraps=connect) as connecting:
+        jax.distributed.initialize(
+            address,
+            num_processes=2,
+            process_id=process,
+            coordinator_bind_address=address,
+            cluster_detection_method="deactivate",
+            initialization_timeout=120,
+        )
+        assert jax.device_count() == 2
+    connecting.assert_called_once()
+
+
+def main(port, process, folder):
+    join(port, process)
+    by_rows = jax.NamedSharding(jax.make_mesh((2,), ("x",)), jax.P("x"))
+
+    def own_half(whole):
+        return jax.make_array_from_process_local_data(by_rows, np.split(whole, 2)[process])
+
+    optimizer = training.OPTIMIZERS["adagrad"]
+    params, batches = jax.tree.map(own_half, (training.initial_params(), training.batches()))
+
+    with bad_index("embedding", -1, 3, training.ROWS):  # Only process 1 holds that id.
+        ja.embedding(params["users"], own_half(np.int32([0, 1, 2, -1]))).block_until_ready()
+
+    step = jax.jit(training.make_step(optimizer), donate_argnums=(0, 1))
+    trained = training.train(step, params, optimizer.init(params), batches)
+    held = [[shard.data for shard in x.addressable_shards] for x in jax.tree.leaves(trained)]
+    np.savez(Path(folder, str(process)), *(part for (part,) in held))
+    jax.distributed.shutdown()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
