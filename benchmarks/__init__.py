@@ -9,4 +9,5 @@
 | `cores.py` | a core for each of PyTorch's threads; noticing a busy machine |
 | `worker.py` | one suite under one allocator setting |
 | `report.py`, `chart.py` | Markdown and PNG output |
+| `exchange.py` | the bytes that devices exchange: `python -m benchmarks.exchange` |
 """

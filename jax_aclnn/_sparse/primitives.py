@@ -183,10 +183,17 @@ class After(Operator):
         return self(*operands[1:], **params), None
 
     def lower(self, place: Placement, *operands: Operand, **params: Any) -> Array:
-        # A custom call would gather a sharded operand.
-        whole = [x for x in operands if x.ndim == 0 or not place.automatic]
         if not place.runs_handlers:
             return jnp.zeros((), "int32")
+        # A custom call would gather a sharded operand.
+        if place.explicit_axes:
+            return jax.shard_map(
+                lambda _, *shards: self(*shards, **params),
+                axis_names=set(place.explicit_axes),
+                out_specs=jax.P(),
+                check_vma=False,
+            )(*operands)
+        whole = [x for x in operands if x.ndim == 0 or not place.automatic]
         return call_handler(self.name, Result((), "int32", ()), whole, op="grad", backend="cpu")
 
 

@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 TESTS = Path(__file__).parents[1]
+# These tests mostly compile. The level is LLVM's, and leaves XLA's own passes as they are.
+SETTINGS = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
 
 
 def start(*arguments, **variables):
@@ -13,7 +15,7 @@ def start(*arguments, **variables):
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         cwd=TESTS.parent,
-        env=os.environ | {"PYTHONPATH": path, "JAX_PLATFORMS": "cpu"} | variables,
+        env=os.environ | SETTINGS | {"PYTHONPATH": path} | variables,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -1,6 +1,6 @@
 """Runs each file of `four_devices/` in a process of its own, which has four host devices.
 
-To run them directly: JAX_NUM_CPU_DEVICES=4 pytest tests/sharding/four_devices
+To run them directly: JAX_NUM_CPU_DEVICES=4 python -m pytest tests/sharding/four_devices
 """
 
 from pathlib import Path

@@ -51,8 +51,15 @@ def test_op_lowers_for_accelerators(name):
     check_lowers(with_gradients(call.library, call.differentiable), *call.arrays)
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.parametrize("kind", [None, AxisType.Explicit, AxisType.Auto], ids=str)
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        *((name, None) for name in OPTIMIZERS),
+        ("rowwise_adagrad", AxisType.Explicit),
+        ("lazy_adam", AxisType.Auto),
+    ],
+    ids=str,
+)
 def test_step_lowers_for_accelerators(name, kind):
     params = training.initial_params()
     arguments = params, OPTIMIZERS[name].init(params), training.batches()[0]

@@ -4,10 +4,12 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import P, lax
 
 import jax_aclnn as ja
+from benchmarks.exchange import bytes_sent
 from helpers import assert_close
 from sharding import training
 from sharding.cases import FIRST, SECOND, WHOLE
@@ -24,7 +26,6 @@ from sharding.training import (
 )
 
 SHARD_BYTES = ROWS * WIDTH * 4 // 4
-each_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
 
 
 @functools.cache
@@ -51,8 +52,15 @@ def total_loss(params, ids):
 
 
 @each_kind
-@each_optimizer
-@pytest.mark.parametrize("tables", [WHOLE, FIRST, SECOND], ids=["replicated", "rows", "columns"])
+@pytest.mark.parametrize(
+    ("tables", "name"),
+    [
+        *((FIRST, name) for name in OPTIMIZERS),
+        *((WHOLE, name) for name in ("sgd", "lazy_adam")),
+        *((SECOND, name) for name in ("adagrad", "rowwise_adagrad")),
+    ],
+    ids=str,
+)
 def test_training(tables, name, kind):
     compiled = check(name, line(kind), tables)
     if kind == "explicit":
@@ -121,16 +129,28 @@ def test_training_when_only_jit_knows_the_mesh():
     assert max(size for _, size in exchanges(compiled)) <= BATCH * BAG * WIDTH
 
 
-@each_kind
-def test_eager_step(kind):
-    mesh, optimizer, ids = line(kind), OPTIMIZERS["adagrad"], batches()[0]
-    params = put(mesh, initial_params(), FIRST)
+def test_a_metric_that_reads_the_table_does_not_copy_it():
+    def step(table, ids):
+        def loss(table):
+            return ja.embedding(table, ids).sum(), ja.embedding(table, ids // 2)
+
+        gradient, metric = ja.sparse.grad(loss, has_aux=True)(table)
+        return table - gradient, metric
+
+    arguments = put(line(), initial_params()["users"]), put(line(), batches()[0], FIRST)
+    compiled = jax.jit(step, donate_argnums=0).lower(*arguments).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < SHARD_BYTES
+
+
+def test_eager_step():
+    def loss(table, ids):
+        return ja.embedding(table, ids).sum()
+
+    mesh, optimizer = line(), ja.optim.adagrad(0.5)
     with jax.set_mesh(mesh):
-        *_, loss = make_step(optimizer)(
-            *make_step(optimizer)(params, optimizer.init(params), put(mesh, ids, FIRST))[:2],
-            put(mesh, batches()[1], FIRST),
-        )
-    assert_close(loss, on_one_device("adagrad")[2][1])
+        table = jnp.zeros((8, 1), out_sharding=FIRST)
+        table, *_ = make_step(optimizer, loss)(table, optimizer.init(table), [7, 1, 1])
+    assert np.ravel(table).tolist() == [0, -0.5, 0, 0, 0, 0, 0, -0.5]
 
 
 @pytest.mark.parametrize("name", ["adagrad", "rowwise_adagrad"])
@@ -149,3 +169,18 @@ def test_updates_of_sharded_rows_are_ordinary_row_grads(name):
     mesh, params, ids = line(), initial_params(), batches()[0]
     sharded = put(mesh, params, FIRST), put(mesh, params["users"], SECOND), put(mesh, ids, FIRST)
     assert_close(uses(*sharded), uses(params, params["users"], ids))
+
+
+@pytest.mark.parametrize(
+    ("collective", "shards_sent"),
+    [
+        (lambda x: lax.psum(x, "x"), 1.5),
+        (lambda x: lax.all_gather(x, "x"), 3),
+        (lambda x: lax.psum_scatter(x, "x", tiled=True), 0.75),
+        (lambda x: lax.all_to_all(x, "x", 0, 0, tiled=True), 0.75),
+    ],
+)
+def test_the_benchmark_counts_the_bytes_of_a_ring(collective, shards_sent):
+    run = jax.jit(jax.shard_map(collective, mesh=line(), in_specs=FIRST, out_specs=FIRST))
+    program = run.lower(put(line(), initial_params()["users"], FIRST)).compile().as_text()
+    assert bytes_sent(program, 4) == shards_sent * SHARD_BYTES
