@@ -7,7 +7,7 @@ namespace {
 
 struct ElementShapes {
   explicit ElementShapes(Draw& draw)
-      : values(draw.Sizes(1 + draw.Below(4), draw.scale)),
+      : values(draw.Sizes(draw.Among({1, 2, 2, 3, 4}), draw.scale)),
         table(values),
         index(values),
         axis(draw.Below(values.size())),
@@ -16,7 +16,7 @@ struct ElementShapes {
       if (draw.OneIn(2)) (draw.OneIn(2) ? table : index)[i] = 1;
     }
     for (size_t i = mapped_axes; i < table.size(); ++i) table[i] += draw.OneIn(4);
-    table[axis] = draw.OneIn(2) ? values[axis] : draw.Size(6 * values[axis]);
+    table[axis] = draw.OneIn(3) ? values[axis] : draw.Size(draw.OneIn(2) ? 6 * values[axis] : 40);
   }
 
   // Calls visit(cell of the table, value) in index order.

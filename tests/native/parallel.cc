@@ -8,14 +8,18 @@
 namespace jax_aclnn::test {
 namespace {
 
-// Starts no task until it is destroyed, which is after the loop has returned.
+// Starts no task until it is destroyed, which is after the loop has returned, and runs out of
+// memory before it has one for each thread.
 class LateWorkers final : public Workers {
  public:
   ~LateWorkers() {
     for (const auto& task : tasks_) task();
   }
   int64_t threads() const override { return 7; }
-  void Schedule(std::function<void()> task) const override { tasks_.push_back(std::move(task)); }
+  void Schedule(std::function<void()> task) const override {
+    if (tasks_.size() == 4) throw std::bad_alloc();
+    tasks_.push_back(std::move(task));
+  }
 
  private:
   mutable std::vector<std::function<void()>> tasks_;

@@ -34,7 +34,9 @@ def test_returning_to_a_back_end_does_not_trace_again():
     assert traced == ["cpu", "xla"]
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint], ids=["", "jit", "remat"])
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, jax.jit, jax.checkpoint], ids=["eager", "jit", "remat"]
+)
 @pytest.mark.parametrize(("forward", "backward"), [("cpu", "xla"), ("xla", "cpu")])
 def test_a_gradient_uses_the_back_end_of_its_forward_pass(wrap, forward, backward):
     with ja.backend(forward):

@@ -64,7 +64,7 @@ def test_an_older_jaxlib_is_refused_before_a_handler_is_registered(tmp_path):
     code = f"""
 import jax
 jax.ffi.include_dir = lambda: {str(tmp_path)!r}
-jax.ffi.register_ffi_target = None
+jax.ffi.register_ffi_target = None  # Registering would be a TypeError.
 import jax_aclnn
 """
     error = error_of(code)
