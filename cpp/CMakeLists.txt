@@ -27,6 +27,7 @@ target_link_libraries(handlers PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 add_simd_level(baseline kBaselineKernels)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|amd64|AMD64")
   add_simd_level(avx2 kAvx2Kernels -mavx2 -mf16c)
+  add_simd_level(avx512 kAvx512Kernels -mavx512bw -mavx512vl -mf16c)
 endif()
 
 option(JAX_ACLNN_MODULE "Build the Python extension" ON)

@@ -13,7 +13,7 @@ namespace jax_aclnn::cpu {
 namespace {
 
 // A tile of the table is visited at random, so it should stay in the second-level cache.
-constexpr int64_t kTileBytes = 256 << 10;
+constexpr int64_t kTileBytes = 512 << 10;
 // Narrower tiles would use only part of each cache line of the ids and values.
 constexpr int64_t kFewestTileColumns = 16;
 // A tile is worth copying if it has at most this many cells for each visit.
@@ -64,21 +64,31 @@ class Walk {
            visits_densely() && tile_cells() * cell_bytes <= kMostStagedBytes;
   }
 
-  // Runs the kernel on every tile, each cut into `slices` along the indexed axis.
-  bool Run(const Workers& workers, bool (*kernel)(const ElementBox&), int64_t staging_bytes,
-           int64_t slices) const {
-    const int64_t slice_count = CeilDiv(count_, slices);
+  // Whether the tiles make up the whole table, which they do unless the index crops it.
+  bool covers_table() const { return op_.values.size() / count_ == op_.table.size() / op_.bound; }
+
+  struct Options {
+    int64_t slices = 1;  // Of each tile, along the indexed axis.
+    int64_t staging_bytes = 0;
+    const char* initial = nullptr;  // As in ElementBox.
+    bool stream = false;
+  };
+
+  bool Run(const Workers& workers, bool (*kernel)(const ElementBox&), Options options) const {
+    const int64_t slice_count = CeilDiv(count_, options.slices);
     const int64_t across = CeilDiv(columns_, tile_columns_), down = CeilDiv(count_, slice_count);
     const int64_t visit_bytes = 2 * op_.table.element_bytes() + sizeof(int32_t);
     std::atomic<bool> all_valid = true;
     const auto run_range = [&](int64_t unit, int64_t end) {
-      const Scratch<> staging(staging_bytes);
+      const Scratch<> staging(options.staging_bytes);
       while (unit < end) {
         const int64_t plane = unit / (across * down), part = unit % (across * down);
         ElementBox box = BoxAt(plane, part % down * slice_count, part / down * tile_columns_);
         box.count = std::min(box.count, slice_count);
         box.lines = across * down == 1 ? std::min(box.lines, end - unit) : 1;
         box.staging = staging.get();
+        if (options.initial) box.initial = options.initial + (box.table - op_.table.data);
+        box.stream = options.stream;
         if (!kernel(box)) all_valid = false;
         unit += box.lines;
       }
@@ -104,7 +114,9 @@ class Walk {
             std::min(tile_columns_, columns_ - column),
             {lines_.strides[0], lines_.strides[1], lines_.strides[2]},
             {strides_[0], strides_[1], strides_[2]},
-            nullptr};
+            nullptr,
+            nullptr,
+            false};
   }
 
   const Elements& op_;
@@ -144,41 +156,56 @@ bool ScatterAsRows(const Workers& workers, const Elements& op) {
                              Terms{dtype, op.values.data, 1}});
 }
 
+bool Scatter(const Workers& workers, const Elements& op) {
+  const Dtype dtype = op.table.dtype;
+  const int64_t cell_bytes = SizeOf(Widened(dtype));
+  Walk walk(op, cell_bytes);
+  walk.MakeTiles(WantedTasks(workers, op.values));
+  if (op.table_broadcasts || IsComplex(dtype) || (IsHalf(dtype) && !walk.visits_densely()) ||
+      kSortSlowdown * walk.tiles() < workers.threads()) {
+    Initialize(workers, op.table, op.initial);
+    return ScatterAsRows(workers, op);
+  }
+
+  const bool stages = IsHalf(dtype) || walk.gains_from_packing(cell_bytes);
+  const bool in_place = op.initial && op.initial->data == op.table.data;
+  Walk::Options options;
+  if (stages) options.staging_bytes = walk.tile_cells() * cell_bytes;
+  if (stages && !in_place && walk.covers_table()) {
+    // Packing straight from the initial value saves a pass over the table.
+    PrepareResult(op.table);
+    options.initial = op.initial ? op.initial->data : nullptr;
+  } else {
+    Initialize(workers, op.table, op.initial);
+    options.initial = op.table.data;
+  }
+  return walk.Run(workers, ActiveKernels().scatter_add, options);
+}
+
 }  // namespace
 
 void Gather(const Call& call) {
   const Elements op = Elements::OfGather(call);
   if (op.values.size() == 0) return;
-  PrepareResult(op.values);
   const int64_t size = op.table.element_bytes();
   const Walk walk(op, size);
-  const int64_t slices = CeilDiv(WantedTasks(call.workers(), op.values), walk.tiles());
-  const int64_t staging_bytes = walk.gains_from_packing(size) ? walk.tile_cells() * size : 0;
-  if (!walk.Run(call.workers(), ActiveKernels().gather, staging_bytes, slices)) op.index.Check();
+  Walk::Options options;
+  options.slices = CeilDiv(WantedTasks(call.workers(), op.values), walk.tiles());
+  if (walk.gains_from_packing(size)) options.staging_bytes = walk.tile_cells() * size;
+  options.initial = op.table.data;
+  options.stream = PrepareResult(op.values);
+  if (!walk.Run(call.workers(), ActiveKernels().gather, options)) op.index.Check();
 }
 
 void ScatterAdd(const Call& call) {
   const Elements op = Elements::OfScatterAdd(call);
   const Workers& workers = call.workers();
-  Initialize(workers, op.table, op.initial);
-  if (op.values.size() == 0) return;
-  if (op.bound == 0) return op.index.Check();
-
-  const Dtype dtype = op.table.dtype;
-  const int64_t cell_bytes = SizeOf(Widened(dtype));
-  Walk walk(op, cell_bytes);
-  walk.MakeTiles(WantedTasks(workers, op.values));
-  const bool tiles_work =
-      !op.table_broadcasts && !IsComplex(dtype) && (!IsHalf(dtype) || walk.visits_densely());
-  bool all_valid;
-  if (tiles_work && kSortSlowdown * walk.tiles() >= workers.threads()) {
-    const bool stages = IsHalf(dtype) || walk.gains_from_packing(cell_bytes);
-    all_valid = walk.Run(workers, ActiveKernels().scatter_add,
-                         stages ? walk.tile_cells() * cell_bytes : 0, 1);
-  } else {
-    all_valid = ScatterAsRows(workers, op);
+  if (op.values.size() == 0 || op.bound == 0) {
+    Initialize(workers, op.table, op.initial);
+    if (op.values.size() != 0) op.index.Check();
+  } else if (!Scatter(workers, op)) {
+    op.index.Check();
   }
-  if (!all_valid) op.index.Check();
 }
 
 }  // namespace jax_aclnn::cpu

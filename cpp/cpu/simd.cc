@@ -17,6 +17,9 @@ const std::vector<Level>& Levels() {
 #if defined(__x86_64__)
     // F16C, which this level uses too, is older than AVX2 on every make of processor.
     if (__builtin_cpu_supports("avx2")) found->push_back({"avx2", &kAvx2Kernels});
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+      found->push_back({"avx512", &kAvx512Kernels});
+    }
 #endif
     return found;
   }();

@@ -1,6 +1,7 @@
 // Kernels that reduce bags of rows as they read them.
 #pragma once
 
+#include "cpu/kernels/caches.h"
 #include "cpu/kernels/numbers.h"
 
 namespace jax_aclnn {
@@ -10,14 +11,12 @@ namespace {
 template <typename T, typename Id>
 class BagReader {
  public:
-  INLINE BagReader(const BagRun& run, const Id* ids, int64_t width)
+  INLINE BagReader(const BagRun& run, const Id* ids)
       : table_(reinterpret_cast<const T*>(run.table)),
         ids_(ids),
         bound_(run.bound),
-        width_(width),
+        width_(run.width),
         padding_(run.padding),
-        prefetch_(table_, width * sizeof(T), width * sizeof(T)),
-        ahead_(prefetch_.distance()),
         last_id_(run.id_count - 1) {}
 
   // Null for an id that is skipped.
@@ -30,15 +29,24 @@ class BagReader {
     return id == padding_ ? nullptr : table_ + id * width_;
   }
 
-  // Calls body(k, row, rows before it) for each row of the bag, and returns their number.
+  // Calls body(k, row, rows before it) for each row of the bag, and returns their number. Only the
+  // given columns are fetched ahead.
   template <typename Body>
-  INLINE int64_t ForRows(const BagRun::Bag bag, const Body& body) {
+  INLINE int64_t ForRows(const BagRun::Bag bag, int64_t first_column, int64_t columns,
+                         const Body& body) {
+    const RowPrefetcher prefetch(table_ + first_column, width_ * sizeof(T), columns * sizeof(T));
+    const int64_t ahead = prefetch.distance();
     int64_t count = 0;
     for (int64_t k = bag.begin; k < bag.end; ++k) {
-      prefetch_(ids_[Min(k + ahead_, last_id_)]);
-      if (const T* row = RowAt(k)) body(k, row, count++);
+      prefetch(ids_[Min(k + ahead, last_id_)]);
+      if (const T* row = RowAt(k)) body(k, row + first_column, count++);
     }
     return count;
+  }
+
+  template <typename Body>
+  INLINE void ForRows(const BagRun::Bag bag, const Body& body) {
+    ForRows(bag, 0, width_, body);
   }
 
   INLINE bool all_valid() const { return all_valid_; }
@@ -46,30 +54,26 @@ class BagReader {
  private:
   const T* const table_;
   const Id* const ids_;
-  const int64_t bound_, width_, padding_;
-  const RowPrefetcher prefetch_;
-  const int64_t ahead_, last_id_;
+  const int64_t bound_, width_, padding_, last_id_;
   bool all_valid_ = true;
 };
 
 template <typename T, typename Id>
 bool SumBags(const BagRun run, const Id* ids) {
   using Sum = Wide<T>;
-  const int64_t width = run.width;
-  BagReader<T, Id> reader(run, ids, width);
-  Sum* const sums = reinterpret_cast<Sum*>(run.scratch);
+  BagReader<T, Id> reader(run, ids);
   const Sum* const weights = reinterpret_cast<const Sum*>(run.weights);
   for (int64_t b = 0; b < run.bag_count; ++b) {
-    Clear(sums, width);
-    const int64_t count =
-        reader.ForRows(run.bags[b], [&](int64_t k, const T* row, int64_t) INLINE_LAMBDA {
-          weights ? AddScaledRow(sums, row, weights[k], width) : AddRow(sums, row, width);
-        });
-    T* const pooled = reinterpret_cast<T*>(run.pooled) + b * width;
-    const bool divides = run.mode == BagMode::kMean && count > 1;
-    ForLanes<Sum>(width, [&](int64_t i, auto lanes) INLINE_LAMBDA {
-      const auto sum = Load(lanes, sums + i);
-      Store(pooled + i, divides ? sum / static_cast<Sum>(count) : sum);
+    T* const pooled = reinterpret_cast<T*>(run.pooled) + b * run.width;
+    ForStrips<Sum>(run.width, [&](int64_t first, auto sums) INLINE_LAMBDA {
+      const int64_t count = reader.ForRows(
+          run.bags[b], first, sums.kSize, [&](int64_t k, const T* row, int64_t) INLINE_LAMBDA {
+            weights ? AddScaledToStrip(sums, row, weights[k]) : AddToStrip(sums, row);
+          });
+      const bool divides = run.mode == BagMode::kMean && count > 1;
+      sums.ForEach([&](auto sum, int i, auto) INLINE_LAMBDA {
+        Store(pooled + first + i, divides ? sum / static_cast<Sum>(count) : sum);
+      });
     });
   }
   return reader.all_valid();
@@ -84,7 +88,7 @@ INLINE auto Beats(Values challenger, Values best) {
 template <typename T, typename Id>
 bool MaxOfBags(const BagRun run, const Id* ids) {
   const int64_t width = run.width;
-  BagReader<T, Id> reader(run, ids, width);
+  BagReader<T, Id> reader(run, ids);
   Wide<T>* const best = reinterpret_cast<Wide<T>*>(run.scratch);
   for (int64_t b = 0; b < run.bag_count; ++b) {
     Clear(best, width);
@@ -103,7 +107,7 @@ bool MaxOfBags(const BagRun run, const Id* ids) {
 template <typename T, typename Id>
 bool ArgmaxOfBags(const BagRun run, const Id* ids) {
   const int64_t width = run.width;
-  BagReader<T, Id> reader(run, ids, width);
+  BagReader<T, Id> reader(run, ids);
   Wide<T>* __restrict const best = reinterpret_cast<Wide<T>*>(run.scratch);
   for (int64_t b = 0; b < run.bag_count; ++b) {
     int32_t* __restrict const positions = reinterpret_cast<int32_t*>(run.pooled) + b * width;
@@ -123,7 +127,7 @@ bool ArgmaxOfBags(const BagRun run, const Id* ids) {
 
 template <typename T, typename Id>
 bool PickFromBags(const BagRun run, const Id* ids) {
-  BagReader<T, Id> reader(run, ids, run.width);
+  BagReader<T, Id> reader(run, ids);
   for (int64_t b = 0; b < run.bag_count; ++b) {
     const BagRun::Bag bag = run.bags[b];
     T* const pooled = reinterpret_cast<T*>(run.pooled) + b * run.width;
@@ -149,7 +153,7 @@ bool Pool(const BagRun& run) {
 
 template <typename T, typename Id>
 bool DotsOfBags(const BagRun run, const Id* ids, Wide<T>* dots) {
-  BagReader<T, Id> reader(run, ids, run.width);
+  BagReader<T, Id> reader(run, ids);
   for (int64_t b = 0; b < run.bag_count; ++b) {
     const T* const pooled = reinterpret_cast<const T*>(run.pooled) + b * run.width;
     reader.ForRows(run.bags[b], [&](int64_t k, const T* row, int64_t)

@@ -1,6 +1,7 @@
 // Kernels that move whole rows.
 #pragma once
 
+#include "cpu/kernels/caches.h"
 #include "cpu/kernels/numbers.h"
 
 namespace jax_aclnn {
@@ -11,10 +12,19 @@ INLINE void CopyBlock(char* to, const char* from) {
   Write(to, Read<Vector<char, kBytes>>(from));
 }
 
+// Needs CanStream(to).
+INLINE void StreamBytes(char* to, const char* from, int64_t bytes) {
+  int64_t i = 0;
+  for (; i + kStreamAlignment <= bytes; i += kStreamAlignment) {
+    Stream(to + i, Read<Vector<char, kStreamAlignment>>(from + i));
+  }
+  if (i < bytes) __builtin_memcpy(to + i, from + i, bytes - i);
+}
+
 // Calls body(copy), where copy(to, from) moves `bytes` with no call and no test of the size. A
 // size between two block sizes takes blocks that overlap.
 template <typename Body>
-INLINE auto WithRowCopier(int64_t bytes, bool stream, const Body& body) {
+INLINE auto WithRowCopier(int64_t bytes, const Body& body) {
   const auto one_block = [&](auto size) {
     return body([](char* to, const char* from)
                     INLINE_LAMBDA { CopyBlock<decltype(size){}>(to, from); });
@@ -30,14 +40,8 @@ INLINE auto WithRowCopier(int64_t bytes, bool stream, const Body& body) {
       CopyBlock<kSize>(to + last, from + last);
     });
   };
-  if (stream && bytes % kStreamAlignment == 0) {
-    return body([bytes](char* to, const char* from) INLINE_LAMBDA {
-      for (int64_t i = 0; i < bytes; i += kStreamAlignment) {
-        Stream(to + i, Read<Vector<char, kStreamAlignment>>(from + i));
-      }
-    });
-  }
   if (bytes >= kVectorBytes) return blocks(Constant<kVectorBytes>{});
+  if (bytes >= 32) return blocks(Constant<Min(32, kVectorBytes)>{});
   if (bytes >= 16) return blocks(Constant<16>{});
   if (bytes >= 8) return blocks(Constant<8>{});
   if (bytes > 4) return blocks(Constant<4>{});
@@ -56,27 +60,27 @@ INLINE auto WithRowCopier(int64_t bytes, bool stream, const Body& body) {
 
 void CopyRows(const RowCopy& job) {
   if (job.row_bytes == 0) return;
-  const bool stream =
-      job.stream && CanStream(job.to) && job.to_stride_bytes % kStreamAlignment == 0;
-  WithRowCopier(job.row_bytes, stream, [job](auto copy) {
+  const auto copy_each = [job](auto copy) {
     for (int64_t row = 0; row < job.rows; ++row) {
       copy(job.to + row * job.to_stride_bytes, job.from + row * job.from_stride_bytes);
     }
-  });
-  if (stream) FinishStreaming();
+  };
+  if (job.stream && CanStream(job.to) && job.to_stride_bytes % kStreamAlignment == 0) {
+    copy_each(
+        [bytes = job.row_bytes](char* to, const char* from) { StreamBytes(to, from, bytes); });
+    return FinishStreaming();
+  }
+  WithRowCopier(job.row_bytes, copy_each);
 }
 
+// Calls copy(to, from, k) for each row whose id is in range, and fills the others with zeros.
 template <typename Id, typename Copy>
-bool TakeRowsWith(const RowTake job, const Id* ids, const Copy copy) {
-  const RowPrefetcher prefetch(job.table, job.row_bytes, job.row_bytes);
-  const int64_t ahead = prefetch.distance();
+bool TakeEach(const RowTake job, const Id* ids, const Copy copy) {
   bool all_valid = true;
-  for (int64_t k = 0; k < Min(ahead, job.count); ++k) prefetch(ids[k]);
   for (int64_t k = 0; k < job.count; ++k) {
-    if (k + ahead < job.count) prefetch(ids[k + ahead]);
     char* to = job.to + k * job.row_bytes;
     if (__builtin_expect(InRange(ids[k], job.bound), true)) {
-      copy(to, job.table + ids[k] * job.row_bytes);
+      copy(to, job.table + ids[k] * job.row_bytes, k);
     } else {
       FillZero(to, job.row_bytes, false);
       all_valid = false;
@@ -85,13 +89,50 @@ bool TakeRowsWith(const RowTake job, const Id* ids, const Copy copy) {
   return all_valid;
 }
 
-bool TakeRows(const RowTake& job) {
-  const bool stream = job.stream && CanStream(job.to);
-  const bool all_valid = WithRowCopier(job.row_bytes, stream, [&](auto copy) {
-    return job.ids.Visit([&](const auto* ids) { return TakeRowsWith(job, ids, copy); });
-  });
+// Fetches a later row one cache line for each that it copies. A burst of prefetches this long would
+// stall the copy.
+template <typename Id>
+bool TakeLongRows(const RowTake job, const Id* ids) {
+  constexpr int64_t kRowsAhead = 2;
+  const int64_t bytes = job.row_bytes;
+  const bool stream = job.stream && CanStream(job.to) && bytes % kStreamAlignment == 0;
+  const auto copy = [=](char* to, const char* from, int64_t k) INLINE_LAMBDA {
+    const uintptr_t later = AddressOfRow(job.table, ids[Min(k + kRowsAhead, job.count - 1)], bytes);
+    int64_t i = 0;
+    for (; i + kCacheLineBytes <= bytes; i += kCacheLineBytes) {
+      Prefetch(later + i);
+      for (int64_t j = i; j < i + kCacheLineBytes; j += kVectorBytes) {
+        const auto part = Read<Vector<char>>(from + j);
+        stream ? Stream(to + j, part) : Write(to + j, part);
+      }
+    }
+    Prefetch(later + bytes - 1);
+    if (i < bytes && stream) return StreamBytes(to + i, from + i, bytes - i);
+    if (i < bytes) __builtin_memcpy(to + i, from + i, bytes - i);
+  };
+  const bool all_valid = TakeEach(job, ids, copy);
   if (stream) FinishStreaming();
   return all_valid;
+}
+
+// Never streams: between random reads, that is no faster than plain stores.
+template <typename Id>
+bool TakeShortRows(const RowTake job, const Id* ids) {
+  const RowPrefetcher prefetch(job.table, job.row_bytes, job.row_bytes);
+  const int64_t ahead = prefetch.distance();
+  const int64_t fetched = job.bound * job.row_bytes > kCachedTableBytes ? job.count - ahead : 0;
+  return WithRowCopier(job.row_bytes, [&](auto copy) {
+    return TakeEach(job, ids, [=](char* to, const char* from, int64_t k) INLINE_LAMBDA {
+      if (k < fetched) prefetch(ids[k + ahead]);
+      copy(to, from);
+    });
+  });
+}
+
+bool TakeRows(const RowTake& job) {
+  const bool is_long = job.row_bytes >= RowPrefetcher::kMostBytes;
+  return job.ids.Visit(
+      [&](const auto* ids) { return is_long ? TakeLongRows(job, ids) : TakeShortRows(job, ids); });
 }
 
 void WidenHalves(Dtype half, float* to, const char* from, int64_t count) {

@@ -46,6 +46,9 @@ struct ElementBox {
   // If not null, room for bound x columns widened elements. The kernel then works on a packed copy
   // of each line's table. Sums of half types need it.
   char* staging;
+  // What the packed copy starts from: memory laid out like `table`, or null for zeros.
+  const char* initial;
+  bool stream;  // The values of a gather.
 };
 
 struct LerpBox {
@@ -96,7 +99,7 @@ struct SortedAdd {
   Keys keys;
   Terms terms;
   int64_t first_column, columns;
-  char* scratch;  // For `columns` widened elements.
+  char* scratch;  // For `columns` widened elements, if the terms have positions.
 };
 
 enum class Rule { kMerge, kAdagrad, kRowwiseAdagrad, kAdam };
@@ -149,6 +152,6 @@ struct Kernels {
   bool (*bag_dots)(const BagRun&, char* dots);
 };
 
-extern const Kernels kBaselineKernels, kAvx2Kernels;
+extern const Kernels kBaselineKernels, kAvx2Kernels, kAvx512Kernels;
 
 }  // namespace jax_aclnn

@@ -1,6 +1,7 @@
 // Interpolates from the nearer end, which keeps both ends exact.
 #pragma once
 
+#include "cpu/kernels/caches.h"
 #include "cpu/kernels/numbers.h"
 
 namespace jax_aclnn {
@@ -36,9 +37,9 @@ void LerpReal(const LerpBox box) {
     const bool stream = box.stream && CanStream(result);
     ForLanes<Wide<T>>(box.columns, [&](int64_t i, auto lanes) INLINE_LAMBDA {
       const auto start = starts.At(i, lanes), end = ends.At(i, lanes), w = weights.At(i, lanes);
-      const auto near_start = (w < kHalf) & (w > -kHalf);
-      const auto gap = end - start;
-      const auto rounded = Round<T>(near_start ? start + w * gap : end - (kOne - w) * gap);
+      const auto near_start = (w < 0 ? -w : w) < kHalf;
+      const auto base = near_start ? start : end, step = near_start ? w : w - kOne;
+      const auto rounded = Round<T>(base + step * (end - start));
       stream ? Stream(result + i, rounded) : Write(result + i, rounded);
     });
   }
@@ -68,8 +69,13 @@ void LerpComplex(const LerpBox box) {
 }
 
 void Lerp(const LerpBox& box) {
+#if defined(__AVX512F__)
+  // GCC fuses the multiply and add of a complex product where it can, whatever -ffp-contract says.
+  if (IsComplex(box.dtype)) return kBaselineKernels.lerp(box);
+#else
   if (box.dtype == Dtype::kComplex64) return LerpComplex<float>(box);
   if (box.dtype == Dtype::kComplex128) return LerpComplex<double>(box);
+#endif
   WithFloat(box.dtype, [&](auto tag) {
     using T = TYPE_OF(tag);
     box.weight_dtype == box.dtype ? LerpReal<T, T>(box) : LerpReal<T, Wide<T>>(box);

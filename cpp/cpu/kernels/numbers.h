@@ -50,47 +50,87 @@ INLINE Value Add(Value a, Value b) {
   }
 }
 
+#if defined(__AVX512F__)
+// GCC 12 warns, wrongly, of an uninitialised value in the intrinsics that take no mask.
+constexpr __mmask16 kAllLanes = 0xffff;
+#endif
+
+#if defined(__AVX2__)
+
+// Instructions take and give at least 16 bytes, of which four halves are the first eight.
+INLINE __m128i Padded(Vector<uint16_t, 4> bits) {
+  return _mm_cvtsi64_si128(BitCast<int64_t>(bits));
+}
+INLINE auto Unpadded(__m128i bits) { return BitCast<Vector<uint16_t, 4>>(_mm_cvtsi128_si64(bits)); }
+
+#endif
+
+// GCC's own conversions of these vectors take several instructions where one will do.
 template <int kCount>
 INLINE Vector<uint32_t, kCount> ExtendBits(Vector<uint16_t, kCount> bits) {
+  using Result = Vector<uint32_t, kCount>;
   if constexpr (kCount == 1) {
     return bits;
-  } else {
-#if defined(__AVX2__)
-    return BitCast<Vector<uint32_t>>(_mm256_cvtepu16_epi32(BitCast<__m128i>(bits)));
-#else
-    return __builtin_convertvector(bits, Vector<uint32_t, kCount>);
+#if defined(__AVX512F__)
+  } else if constexpr (kCount == 16) {
+    return BitCast<Result>(_mm512_maskz_cvtepu16_epi32(kAllLanes, BitCast<__m256i>(bits)));
 #endif
+#if defined(__AVX2__)
+  } else if constexpr (kCount == 8) {
+    return BitCast<Result>(_mm256_cvtepu16_epi32(BitCast<__m128i>(bits)));
+  } else if constexpr (kCount == 4) {
+    return BitCast<Result>(_mm_cvtepu16_epi32(Padded(bits)));
+#endif
+  } else {
+    return __builtin_convertvector(bits, Result);
   }
 }
 
 // Each value must fit 16 bits.
 template <int kCount>
 INLINE Vector<uint16_t, kCount> TruncateBits(Vector<uint32_t, kCount> bits) {
+  using Result = Vector<uint16_t, kCount>;
   if constexpr (kCount == 1) {
     return bits;
-  } else {
-#if defined(__AVX2__)
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  } else if constexpr (kCount == 8) {
     const auto all = BitCast<__m256i>(bits);
-    return BitCast<Vector<uint16_t, kCount>>(
+    return BitCast<Result>(
         _mm_packus_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1)));
-#else
-    return __builtin_convertvector(bits, Vector<uint16_t, kCount>);
+  } else if constexpr (kCount == 4) {
+    return Unpadded(_mm_packus_epi32(BitCast<__m128i>(bits), BitCast<__m128i>(bits)));
 #endif
+  } else {
+    return __builtin_convertvector(bits, Result);
   }
 }
 
 #if defined(__F16C__)
 
+constexpr int kToNearest = _MM_FROUND_TO_NEAREST_INT;
+
 INLINE float FromFloat16(uint16_t bits) { return _cvtsh_ss(bits); }
-INLINE Vector<float> FromFloat16(Vector<uint16_t, 8> bits) {
+INLINE Vector<float, 4> FromFloat16(Vector<uint16_t, 4> bits) { return _mm_cvtph_ps(Padded(bits)); }
+INLINE Vector<float, 8> FromFloat16(Vector<uint16_t, 8> bits) {
   return _mm256_cvtph_ps(BitCast<__m128i>(bits));
 }
 INLINE uint16_t ToFloat16(float value) {
-  return _mm_cvtsi128_si32(_mm_cvtps_ph(_mm_set_ss(value), _MM_FROUND_TO_NEAREST_INT));
+  return _mm_cvtsi128_si32(_mm_cvtps_ph(_mm_set_ss(value), kToNearest));
 }
-INLINE Vector<uint16_t, 8> ToFloat16(Vector<float> value) {
-  return BitCast<Vector<uint16_t, 8>>(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+INLINE Vector<uint16_t, 4> ToFloat16(Vector<float, 4> value) {
+  return Unpadded(_mm_cvtps_ph(value, kToNearest));
 }
+INLINE Vector<uint16_t, 8> ToFloat16(Vector<float, 8> value) {
+  return BitCast<Vector<uint16_t, 8>>(_mm256_cvtps_ph(value, kToNearest));
+}
+#if defined(__AVX512F__)
+INLINE Vector<float, 16> FromFloat16(Vector<uint16_t, 16> bits) {
+  return _mm512_maskz_cvtph_ps(kAllLanes, BitCast<__m256i>(bits));
+}
+INLINE Vector<uint16_t, 16> ToFloat16(Vector<float, 16> value) {
+  return BitCast<Vector<uint16_t, 16>>(_mm512_maskz_cvtps_ph(kAllLanes, value, kToNearest));
+}
+#endif
 
 #elif defined(__aarch64__)
 
@@ -196,19 +236,25 @@ INLINE void AddRow(Wide<T>* sums, const T* row, int64_t count) {
   });
 }
 
-template <typename T>
-INLINE void AddScaledRow(Wide<T>* sums, const T* row, Wide<T> scale, int64_t count) {
-  ForLanes<Wide<T>>(count, [&](int64_t i, auto lanes) INLINE_LAMBDA {
-    Store(sums + i, Load(lanes, sums + i) + scale * Load(lanes, row + i));
-  });
+template <typename Sums, typename T>
+INLINE void AddToStrip(Sums& sums, const T* row) {
+  sums.ForEach([&](auto& sum, int i, auto lanes)
+                   INLINE_LAMBDA { sum = Add<T>(sum, Load(lanes, row + i)); });
+}
+
+template <typename Sums, typename T>
+INLINE void AddScaledToStrip(Sums& sums, const T* row, Wide<T> scale) {
+  sums.ForEach([&](auto& sum, int i, auto lanes)
+                   INLINE_LAMBDA { sum += scale * Load(lanes, row + i); });
 }
 
 // Keeps the same number of partial sums at every SIMD level, and so gives the same bits.
 template <typename T>
 INLINE Wide<T> Dot(const T* a, const T* b, int64_t count) {
-  constexpr Constant<kLanes<Wide<T>>> lanes;
-  constexpr int kPartialSums = 8, kVectors = kPartialSums / lanes;
-  Vector<Wide<T>> partial[kVectors] = {};
+  constexpr int kPartialSums = 8;
+  constexpr Constant<Min(kLanes<Wide<T>>, kPartialSums)> lanes;
+  constexpr int kVectors = kPartialSums / lanes;
+  Vector<Wide<T>, lanes> partial[kVectors] = {};
   int64_t i = 0;
   while (i + kPartialSums <= count) {
     for (int v = 0; v < kVectors; ++v, i += lanes) {

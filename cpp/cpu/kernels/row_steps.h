@@ -47,13 +47,16 @@ void StepRowsOf(const RowStep job) {
   const RowPrefetcher fetch_means(means, state_bytes, state_bytes);
 
   Real* step = reinterpret_cast<Real*>(job.steps);
-  for (SortedTerms<T> terms(job.keys, job.terms, 0, width); !terms.done(); step += state_width) {
-    if (squares) fetch_squares(terms.upcoming_id());
-    if (means) fetch_means(terms.upcoming_id());
+  const int64_t ahead = fetch_squares.distance();
+  for (SortedTerms<T> terms(job.keys, job.terms); terms.Next(); step += state_width) {
+    if (squares) terms.FetchAhead(fetch_squares, ahead);
+    if (means) terms.FetchAhead(fetch_means, ahead);
     const int64_t offset = terms.id() * state_width;
     Real* const row = rowwise ? reinterpret_cast<Real*>(job.scratch) : step;
-    Clear(row, width);
-    terms.AddTo(row);
+    ForStrips<Real>(width, [&](int64_t first, auto sums) INLINE_LAMBDA {
+      terms.AddTo(sums, first);
+      sums.ForEach([&](auto sum, int i, auto) INLINE_LAMBDA { Store(row + first + i, sum); });
+    });
     if (rowwise) {
       squares[offset] += Dot(row, row, width) / width;
       *step = -settings.rate / (Sqrt(squares[offset]) + settings.epsilon);

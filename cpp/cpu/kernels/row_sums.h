@@ -1,6 +1,7 @@
 // Kernels that add rows into a table.
 #pragma once
 
+#include "cpu/kernels/caches.h"
 #include "cpu/kernels/numbers.h"
 
 namespace jax_aclnn {
@@ -13,9 +14,11 @@ bool AddRowsOf(const RowAdd job, const Id* ids, const Columns columns) {
   const T* const rows = reinterpret_cast<const T*>(job.terms.rows) + job.first_column;
   const RowPrefetcher prefetch(table, width * sizeof(Wide<T>), columns * sizeof(Wide<T>));
   const int64_t ahead = prefetch.distance();
+  const bool cached = job.bound * width * int64_t{sizeof(Wide<T>)} <= kCachedTableBytes;
+  const int64_t fetched = cached ? 0 : job.count - ahead;
   bool all_valid = true;
   for (int64_t k = 0; k < job.count; ++k) {
-    if (k + ahead < job.count) prefetch(ids[k + ahead]);
+    if (k < fetched) prefetch(ids[k + ahead]);
     if (__builtin_expect(InRange(ids[k], job.bound), true)) {
       AddRow(table + ids[k] * width, rows + k * width, columns);
     } else {
@@ -34,38 +37,58 @@ bool AddRows(const RowAdd& job) {
   });
 }
 
-// Reads sorted keys from first to last, and the terms that they name.
+// Reads sorted keys one id at a time, and the terms that they name.
 template <typename T>
 class SortedTerms {
  public:
-  INLINE SortedTerms(const Keys& keys, const Terms& terms, int64_t first_column, int64_t columns)
-      : keys_(keys),
-        terms_(terms),
-        rows_(reinterpret_cast<const T*>(terms.rows) + first_column),
-        first_column_(first_column),
-        columns_(columns),
-        prefetch_(rows_, terms.width * sizeof(T), columns * sizeof(T)),
-        ahead_(prefetch_.distance()) {}
+  INLINE SortedTerms(const Keys& keys, const Terms& terms)
+      : keys_(keys), terms_(terms), mask_((uint64_t{1} << keys.shift) - 1) {}
 
-  INLINE bool done() const { return next_ == keys_.count; }
-  INLINE int64_t id() const { return IdAt(next_); }
-  INLINE int64_t upcoming_id() const { return IdAt(Min(next_ + ahead_, keys_.count - 1)); }
+  // Moves on to the next id, if there is one.
+  INLINE bool Next() {
+    begin_ = end_;
+    if (begin_ == keys_.count) return false;
+    const uint64_t last_key = keys_.data[begin_] | mask_;
+    while (++end_ < keys_.count && keys_.data[end_] <= last_key) continue;
+    return true;
+  }
 
-  // Adds all the terms of id() to `sums`, and moves on to the next id.
-  INLINE void AddTo(Wide<T>* sums) {
-    const int64_t current = id();
-    do {
-      if (next_ + 2 * ahead_ < keys_.count) PrefetchFactors(TermAt(next_ + 2 * ahead_));
-      if (next_ + ahead_ < keys_.count) prefetch_(SourceOf(TermAt(next_ + ahead_)));
-      AddTerm(sums, TermAt(next_));
-    } while (++next_ < keys_.count && id() == current);
+  INLINE int64_t id() const { return IdAt(begin_); }
+
+  // Fetches the rows of a table that the next ids name. Call it for every id.
+  INLINE void FetchAhead(const RowPrefetcher& prefetch, int64_t distance) const {
+    const int64_t first = begin_ == 0 || begin_ + distance < end_ ? end_ : begin_ + distance;
+    for (int64_t i = first; i < Min(end_ + distance, keys_.count); ++i) prefetch(IdAt(i));
+  }
+
+  // Calls body(k, offset of its row) for each term of this id. The given columns are fetched ahead.
+  template <typename Body>
+  INLINE void ForEach(int64_t first_column, int64_t columns, const Body& body) const {
+    const RowPrefetcher prefetch(terms_.rows + first_column * sizeof(T), terms_.width * sizeof(T),
+                                 columns * sizeof(T));
+    const int64_t ahead = prefetch.distance(), last = keys_.count - 1;
+    for (int64_t i = begin_; i < end_; ++i) {
+      PrefetchFactors(TermAt(Min(i + 2 * ahead, last)));
+      prefetch(SourceOf(TermAt(Min(i + ahead, last))));
+      body(TermAt(i), SourceOf(TermAt(i)) * terms_.width + first_column);
+    }
+  }
+
+  template <typename Sums>
+  INLINE void AddTo(Sums& sums, int64_t first_column) const {
+    const T* const rows = reinterpret_cast<const T*>(terms_.rows);
+    const auto* const scales = reinterpret_cast<const Wide<T>*>(terms_.scales);
+    ForEach(first_column, sums.kSize, [&](int64_t k, int64_t offset) INLINE_LAMBDA {
+      if constexpr (kIsFloat<T>) {
+        if (scales) return AddScaledToStrip(sums, rows + offset, scales[k]);
+      }
+      AddToStrip(sums, rows + offset);
+    });
   }
 
  private:
   INLINE int64_t IdAt(int64_t i) const { return keys_.data[i] >> keys_.shift; }
-  INLINE int64_t TermAt(int64_t i) const {
-    return keys_.data[i] & ((uint64_t{1} << keys_.shift) - 1);
-  }
+  INLINE int64_t TermAt(int64_t i) const { return keys_.data[i] & mask_; }
   INLINE int64_t SourceOf(int64_t k) const { return terms_.sources.data ? terms_.sources[k] : k; }
 
   INLINE void PrefetchFactors(int64_t k) const {
@@ -73,33 +96,10 @@ class SortedTerms {
     if (terms_.scales) __builtin_prefetch(terms_.scales + k * sizeof(Wide<T>));
   }
 
-  INLINE void AddTerm(Wide<T>* sums, int64_t k) const {
-    const int64_t offset = SourceOf(k) * terms_.width;
-    const T* row = rows_ + offset;
-    if constexpr (kIsFloat<T>) {
-      if (terms_.scales) {
-        const Wide<T> scale = reinterpret_cast<const Wide<T>*>(terms_.scales)[k];
-        return AddScaledRow(sums, row, scale, columns_);
-      }
-      if (terms_.positions) {
-        const int32_t* positions = terms_.positions + offset + first_column_;
-        const int32_t position = k % terms_.list_length;
-        for (int64_t i = 0; i < columns_; ++i) {
-          if (positions[i] == position) sums[i] += Load(row + i);
-        }
-        return;
-      }
-    }
-    AddRow(sums, row, columns_);
-  }
-
   const Keys keys_;
   const Terms terms_;
-  const T* const rows_;
-  const int64_t first_column_, columns_;
-  const RowPrefetcher prefetch_;
-  const int64_t ahead_;
-  int64_t next_ = 0;
+  const uint64_t mask_;
+  int64_t begin_ = 0, end_ = 0;
 };
 
 template <typename Cell, typename T>
@@ -107,27 +107,44 @@ void AddSortedOf(const SortedAdd job) {
   const int64_t width = job.terms.width;
   Cell* const table = reinterpret_cast<Cell*>(job.table) + job.first_column;
   const RowPrefetcher prefetch(table, width * sizeof(Cell), job.columns * sizeof(Cell));
-  for (SortedTerms<T> terms(job.keys, job.terms, job.first_column, job.columns); !terms.done();) {
-    prefetch(terms.upcoming_id());
-    Cell* const row = table + terms.id() * width;
-    auto* const sums = reinterpret_cast<Wide<T>*>(job.scratch);
-    if (job.merge_first) {
-      Clear(sums, job.columns);
-      terms.AddTo(sums);
-      ForLanes<Wide<T>>(job.columns, [&](int64_t i, auto lanes) INLINE_LAMBDA {
-        Store(row + i, Add<T>(Load(lanes, row + i), Load(lanes, sums + i)));
-      });
-    } else if constexpr (kIsHalf<Cell>) {
-      Convert(sums, row, job.columns);
-      terms.AddTo(sums);
-      Convert(row, sums, job.columns);
-    } else {
-      terms.AddTo(reinterpret_cast<Wide<T>*>(row));
-    }
+  const int64_t ahead = prefetch.distance();
+  for (SortedTerms<T> terms(job.keys, job.terms); terms.Next();) {
+    terms.FetchAhead(prefetch, ahead);
+    ForStrips<Wide<T>>(job.columns, [&](int64_t first, auto sums) INLINE_LAMBDA {
+      Cell* const cells = table + terms.id() * width + first;
+      if (!job.merge_first) {
+        sums.ForEach([&](auto& sum, int i, auto lanes)
+                         INLINE_LAMBDA { sum = Load(lanes, cells + i); });
+      }
+      terms.AddTo(sums, job.first_column + first);
+      if (job.merge_first) AddToStrip(sums, cells);
+      sums.ForEach([&](auto sum, int i, auto) INLINE_LAMBDA { Store(cells + i, sum); });
+    });
+  }
+}
+
+// For terms with positions.
+template <typename T>
+void AddPickedOf(const SortedAdd job) {
+  const T* const rows = reinterpret_cast<const T*>(job.terms.rows);
+  auto* const sums = reinterpret_cast<Wide<T>*>(job.scratch);
+  for (SortedTerms<T> terms(job.keys, job.terms); terms.Next();) {
+    T* const cells = reinterpret_cast<T*>(job.table) + terms.id() * job.terms.width;
+    Convert(sums, cells + job.first_column, job.columns);
+    terms.ForEach(job.first_column, job.columns, [&](int64_t k, int64_t offset) INLINE_LAMBDA {
+      const int32_t position = k % job.terms.list_length;
+      for (int64_t i = 0; i < job.columns; ++i) {
+        if (job.terms.positions[offset + i] == position) sums[i] += Load(rows + offset + i);
+      }
+    });
+    Convert(cells + job.first_column, sums, job.columns);
   }
 }
 
 void AddSorted(const SortedAdd& job) {
+  if (job.terms.positions) {
+    return WithFloat(job.dtype, [&](auto tag) { AddPickedOf<TYPE_OF(tag)>(job); });
+  }
   WithSummand(job.dtype, [&](auto tag) {
     using Cell = TYPE_OF(tag);
     if constexpr (kIsHalf<Cell>) {

@@ -17,7 +17,9 @@
 namespace jax_aclnn {
 namespace {
 
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
 constexpr int kVectorBytes = 32;
 #else
 constexpr int kVectorBytes = 16;
@@ -53,7 +55,7 @@ INLINE auto WithFlag(bool flag, const Body& body) {
   return flag ? body(Constant<true>{}) : body(Constant<false>{});
 }
 
-INLINE int64_t Min(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE constexpr int64_t Min(int64_t a, int64_t b) { return a < b ? a : b; }
 
 template <typename T>
 INLINE T Read(const void* from) {
@@ -73,81 +75,76 @@ INLINE To BitCast(From value) {
   return Read<To>(&value);
 }
 
+INLINE char* Bytes(void* data) { return static_cast<char*>(data); }
+
 template <typename T, int kCount>
 INLINE Vector<T, kCount> Splat(Constant<kCount>, T value) {
   return value - Vector<T, kCount>{};  // Adding zero would lose the sign of -0.
 }
 
-// Calls body(i, lanes) so as to cover [0, count) once: by vectors of T, then by scalars.
+// Stops the compiler from vectorising a loop, where that would cost more than it gains.
+INLINE void KeepScalar() { asm volatile(""); }
+
+// Calls body(i, lanes) so as to cover [i, count), which is less than a vector of T: by shorter
+// vectors down to 16 bytes, and then by scalars.
+template <typename T, typename Body>
+INLINE void ForTail(int64_t i, int64_t count, const Body& body) {
+  if (i == count) return;
+  const auto shorter = [&](auto bytes) INLINE_LAMBDA {
+    if constexpr (bytes < kVectorBytes) {
+      constexpr Constant<bytes / sizeof(T)> lanes;
+      if (i + lanes <= count) body(i, lanes), i += lanes;
+    }
+  };
+  shorter(Constant<32>{});
+  shorter(Constant<16>{});
+#pragma GCC unroll 1
+  for (; i < count; ++i) {
+    KeepScalar();
+    body(i, Constant<1>{});
+  }
+}
+
+// Calls body(i, lanes) so as to cover [0, count) once.
 template <typename T, typename Body>
 INLINE void ForLanes(int64_t count, const Body& body) {
   int64_t i = 0;
   for (; i + kLanes<T> <= count; i += kLanes<T>) body(i, Constant<kLanes<T>>{});
-  for (; i < count; ++i) body(i, Constant<1>{});
+  ForTail<T>(i, count, body);
 }
 
-constexpr int64_t kStreamAlignment = 16;
+// Neighbouring values of a row, few enough to stay in registers while many rows are added to them.
+template <typename T, int kVectors, int kCount>
+struct Strip {
+  static constexpr int64_t kSize = kVectors * kCount;
 
-INLINE bool CanStream(const void* to) {
-  return reinterpret_cast<uintptr_t>(to) % kStreamAlignment == 0;
-}
-
-// Writes past the cache, which saves reading the old contents. Needs CanStream(to) for values of
-// 16 bytes or more, and FinishStreaming() before another thread reads.
-template <typename T>
-INLINE void Stream(void* to, T value) {
-#if defined(__SSE2__)
-  if constexpr (sizeof(T) == 16) {
-    return _mm_stream_si128(static_cast<__m128i*>(to), BitCast<__m128i>(value));
-  }
-#endif
-#if defined(__AVX2__)
-  if constexpr (sizeof(T) == 32) {
-    const auto both = BitCast<__m256i>(value);
-    Stream(to, _mm256_castsi256_si128(both));
-    return Stream(static_cast<char*>(to) + 16, _mm256_extracti128_si256(both, 1));
-  }
-#endif
-  Write(to, value);
-}
-
-INLINE void FinishStreaming() {
-#if defined(__SSE2__)
-  _mm_sfence();
-#endif
-}
-
-// `row` need not be in range: a prefetch never faults, and unsigned arithmetic never overflows.
-INLINE uintptr_t AddressOfRow(const void* base, int64_t row, int64_t stride_bytes) {
-  return reinterpret_cast<uintptr_t>(base) + static_cast<uint64_t>(row) * stride_bytes;
-}
-
-INLINE void Prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<void*>(address)); }
-
-// Fetches rows at random addresses early enough to hide the latency of memory.
-class RowPrefetcher {
- public:
-  INLINE RowPrefetcher(const void* base, int64_t stride_bytes, int64_t row_bytes)
-      : base_(base), stride_bytes_(stride_bytes), bytes_(Min(row_bytes, kMostBytes)) {}
-
-  // How many rows ahead to fetch.
-  INLINE int64_t distance() const { return Min(kMostRows, kBytesInFlight / (bytes_ + 1) + 1); }
-
-  INLINE void operator()(int64_t row) const {
-    const uintptr_t start = AddressOfRow(base_, row, stride_bytes_), last = start + bytes_ - 1;
-    for (int64_t i = 0; i < bytes_; i += kCacheLineBytes) Prefetch(start + i);
-    Prefetch(last);  // A row that starts inside a cache line can end in one more.
+  // Calls body(vector, its offset in the strip, lanes) for each vector.
+  template <typename Body>
+  INLINE void ForEach(const Body& body) {
+#pragma GCC unroll 16
+    for (int v = 0; v < kVectors; ++v) body(vectors[v], v * kCount, Constant<kCount>{});
   }
 
- private:
-  // A core keeps a few dozen cache lines in flight; more only queue up.
-  static constexpr int64_t kBytesInFlight = 4096, kMostRows = 32;
-  // The hardware prefetcher follows a longer row by itself.
-  static constexpr int64_t kMostBytes = 1024;
-
-  const void* base_;
-  int64_t stride_bytes_, bytes_;
+  Vector<T, kCount> vectors[kVectors] = {};
 };
+
+// Calls body(i, strip of zeros) so as to cover [0, count) once, with as few strips as may be.
+template <typename T, typename Body>
+INLINE void ForStrips(int64_t count, const Body& body) {
+  constexpr int kMostVectors = 8;  // Half the registers of SSE2 and AVX2.
+  int64_t i = 0;
+  const auto strip = [&](auto vectors) INLINE_LAMBDA {
+    if (i + vectors * kLanes<T> > count) return false;
+    body(i, Strip<T, vectors, kLanes<T>>{});
+    i += vectors * kLanes<T>;
+    return true;
+  };
+  while (strip(Constant<kMostVectors>{})) continue;
+  strip(Constant<4>{});
+  strip(Constant<2>{});
+  strip(Constant<1>{});
+  ForTail<T>(i, count, [&](int64_t i, auto lanes) INLINE_LAMBDA { body(i, Strip<T, 1, lanes>{}); });
+}
 
 }  // namespace
 }  // namespace jax_aclnn
