@@ -59,6 +59,8 @@ class Placement:
             manual = tuple(name for name in sizes if name in context.manual_axes)
             return cls(runs_handlers, mesh, manual, len(manual) < len(sizes))
         devices = getattr(context, "num_devices", 1)
+        if devices > 1 and mesh.empty:
+            mesh = jax.sharding.get_abstract_mesh()
         if devices > 1 and mesh.empty:  # Only jit's `in_shardings` name the mesh.
             mesh = AbstractMesh((devices,), ("devices",), (AxisType.Auto,))
         return cls(runs_handlers, mesh, (), devices > 1)
@@ -73,6 +75,20 @@ class Placement:
 
     def mesh_in_context(self) -> contextlib.AbstractContextManager[Any]:
         return mesh_in_context(self.mesh)
+
+    def sum_over_devices(self, scalar: Array) -> Array:
+        """A collective, over the manual axes if there are any, and else over the others."""
+        if self.manual_axes:
+            return lax.psum(scalar, self.manual_axes)
+        axes = (*self.mesh.explicit_axes, *self.mesh.auto_axes)
+        return jax.shard_map(
+            lambda x: lax.psum(x, axes),
+            mesh=self.mesh,
+            axis_names=set(axes),
+            in_specs=PartitionSpec(),
+            out_specs=PartitionSpec(),
+            check_vma=False,
+        )(scalar)
 
     def whole_along_first_axis(self, x: Array) -> Array:
         """Makes XLA gather `x` over the automatic mesh axes. Its other axes may stay sharded."""

@@ -57,9 +57,19 @@ def _report_first(
         for axis, size in enumerate(shape)
         if axis >= hidden_axes or size > 1
     ]
-    finding = jnp.stack([(first < values.size).astype(counter), *coordinates])
-    return values + call_handler(
-        "report", value, [finding, value], backend="cpu", op=op, **attributes
+    found = first < values.size
+    finding = jnp.stack([found.astype(counter), *coordinates])
+
+    def report() -> Array:
+        return call_handler("report", value, [finding, value], backend="cpu", op=op, **attributes)
+
+    if place.one_device:
+        return values + report()
+    # XLA runs independent operations in any order, and skips those that remain after an error, so
+    # one device could skip a collective that another has entered. But all devices start their
+    # collectives in one order, and a branch that contains one takes its turn in that order.
+    return values + lax.cond(
+        found, lambda: place.sum_over_devices(report()), lambda: jnp.zeros((), values.dtype)
     )
 
 

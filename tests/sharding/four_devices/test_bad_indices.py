@@ -8,7 +8,7 @@ from jax import lax
 
 import jax_aclnn as ja
 from helpers import RUN_TIME_ERRORS, assert_close, assert_equal, bad_index, i32, refused
-from sharding.cases import CASES, FIRST, ROWS, WHOLE
+from sharding.cases import CASES, FIRST, ROWS, SECOND, WHOLE
 from sharding.four_devices.meshes import each_kind, line, put, put_all
 
 TABLE = CASES["embedding"].call.arrays[0]
@@ -81,6 +81,26 @@ def test_shard_map_among_other_collectives_and_slower_devices():
         )
     sums, _ = run(*put_all(mesh, [TABLE, ids, x], specs))
     assert_close(sums, TABLE[:12].reshape(4, 3, -1).sum(0))
+
+
+def test_no_device_enters_a_collective_that_another_skips():
+    """Much here is independent, and XLA runs the products on other threads, so devices drift."""
+
+    @jax.jit
+    def run(tables, ids, weights, activations):
+        for _ in range(3):
+            activations = [jnp.tanh(x @ weights) for x in activations]
+            activations = [x - x.mean(0) for x in activations]
+        return list(map(ja.embedding, tables, ids)), activations
+
+    mesh, ones = line(), np.ones((1024, 256), np.float32)
+    tables = [put(mesh, ones[:, :64], spec) for spec in (FIRST, WHOLE, SECOND) * 2]
+    dense = put(mesh, ones[:256]), [put(mesh, ones, FIRST)] * 4
+    for attempt in range(24):
+        ids = [np.zeros(64 << i, np.int32) for i in range(6)]
+        ids[attempt % 6][5] = -1
+        with bad_index("embedding", -1, 5, 1024):
+            jax.block_until_ready(run(tables, put(mesh, ids, FIRST), *dense))
 
 
 @each_kind
