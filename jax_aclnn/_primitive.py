@@ -167,7 +167,8 @@ class Operator:
             result = self.primitive.bind(*present, absent=absent, **params)
         else:
             batch = Batch(axis_data, operands, with_absent(dims, absent))
-            result, dim = self.batch(batch, *operands, **params)
+            with _sharding.mesh_in_context(_sharding.mesh_of(present)):
+                result, dim = self.batch(batch, *operands, **params)
         return result, [dim] * len(result) if self.multiple_results else dim
 
     def _lower(self, on_cpu: bool, ctx: Any, *values: Any, absent: Any, **params: Any) -> Any:

@@ -53,7 +53,7 @@ class Placement:
 
     @classmethod
     def of(cls, ctx: mlir.LoweringRuleContext, runs_handlers: bool) -> "Placement":
-        mesh, context = _mesh_of(ctx.avals_in), ctx.module_context.axis_context
+        mesh, context = mesh_of(ctx.avals_in), ctx.module_context.axis_context
         if isinstance(context, mlir.SPMDAxisContext):
             sizes = {name: size for name, size in context.mesh.shape.items() if size > 1}
             manual = tuple(name for name in sizes if name in context.manual_axes)
@@ -103,8 +103,8 @@ def mesh_in_context(mesh: AbstractMesh) -> contextlib.AbstractContextManager[Any
     return jax.sharding.use_abstract_mesh(mesh) if mesh.explicit_axes else contextlib.nullcontext()
 
 
-def _mesh_of(types: Sequence[Any]) -> AbstractMesh:
-    meshes = [t.sharding.mesh for t in types if t is not None]
+def mesh_of(operands: Sequence[Any]) -> AbstractMesh:
+    meshes = [_type_of(x).sharding.mesh for x in operands if x is not None]
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
@@ -183,7 +183,7 @@ def _spec(names: Labels, assigned: dict[Hashable, MeshAxes]) -> PartitionSpec:
 def result_types(signature: Signature, operands: Sequence[Any]) -> list[Any]:
     """A result that is read from a table is sharded as the ids are, and then as the table is."""
     types = list(map(_type_of, operands))
-    first, mesh = types[0], _mesh_of(types)
+    first, mesh = types[0], mesh_of(types)
 
     def sharding(result: Result) -> NamedSharding:
         if signature.updates:
@@ -203,7 +203,7 @@ class Plan:
 
     def __init__(self, signature: Signature, operands: Sequence[Any]):
         types = list(map(_type_of, operands))
-        self._signature, self._mesh = signature, _mesh_of(types)
+        self._signature, self._mesh = signature, mesh_of(types)
         self._results = result_types(signature, types)
         self._assigned = _assign(signature.operands, types)
         kept = {label for result in signature.results for label in result.labels}

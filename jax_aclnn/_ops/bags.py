@@ -4,7 +4,7 @@ from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jax_aclnn import _arguments as arguments
 from jax_aclnn._arguments import ArrayInput, OutOfRange
@@ -116,7 +116,7 @@ def _with_end(offsets: Array, length: int, include_last_offset: bool) -> Array:
     if offsets.ndim != 1:
         raise ValueError(f"{_OP}: offsets must be 1-D, got shape {offsets.shape}")
     if not include_last_offset:
-        return jnp.concatenate([replicated(offsets), jnp.full(1, length, offsets.dtype)])
+        return lax.pad(replicated(offsets), jnp.asarray(length, offsets.dtype), [(0, 1, 0)])
     if offsets.size == 0:
         raise ValueError(f"{_OP}: with include_last_offset, offsets must not be empty")
     return offsets

@@ -115,7 +115,7 @@ def _prepare(op: str, x: Array, axis: int, index: Array, mode: str) -> tuple[Arr
 def _gather(x: Array, axis: int, index: Array, mode: str) -> Array:
     arguments.check_dtype("gather", "x", x)
     if index.size == 0:
-        return jnp.zeros_like(index, x.dtype)
+        return index.astype(x.dtype)
     table, ids, params = _prepare("gather", x, axis, index, mode)
     return gather_p(table, ids, **params).reshape(index.shape)
 

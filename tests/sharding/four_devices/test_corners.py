@@ -76,6 +76,7 @@ def test_empty_batch():
     with jax.set_mesh(mesh):
         rows, (gradient,) = jax.jit(with_gradients(ja.embedding, (0,)))(put(mesh, table), ids)
     assert rows.shape == (0, 4, 8)
+    assert ja.gather(put(mesh, table), 0, ids).shape == (0, 4)
     assert_equal(gradient, np.zeros_like(table))
 
 
@@ -91,6 +92,16 @@ def test_second_derivative_under_vmap(kind):
 
     run = jax.jit(jax.vmap(curvature, (None, 0)))
     assert_close(run(put(mesh, table, SECOND), put(mesh, ids)), run(table, ids))
+
+
+def test_vmap_over_a_sharded_axis_beside_unsharded_operands():
+    def example(ids, offsets):
+        table = ja.index_add(np.zeros((3, 1), np.float32), 0, ids, np.float32([[1], [10]]))
+        return ja.embedding_bag(table, [0, 1, 2], offsets, mode="sum")[:, 0]
+
+    ids, offsets = i32([[0, 0], [0, 1], [2, 1], [1, 2]]), i32([[0, 1], [0, 1], [0, 2], [0, 3]])
+    sums = jax.jit(jax.vmap(example))(*put(line(), (ids, offsets), FIRST))
+    assert sums.tolist() == [[11, 0], [1, 10], [10, 1], [11, 0]]
 
 
 def test_results_are_sharded_like_the_ids_and_then_like_the_table():
