@@ -14,7 +14,8 @@ namespace {
 
 // A tile of the table is visited at random, so it should stay in the second-level cache.
 constexpr int64_t kTileBytes = 512 << 10;
-// Narrower tiles would use only part of each cache line of the ids and values.
+// Narrower tiles would use only part of each cache line of the ids and values. Twice this is much
+// faster, so tiles get this narrow only to feed more threads.
 constexpr int64_t kFewestTileColumns = 16;
 // A tile is worth copying if it has at most this many cells for each visit.
 constexpr int64_t kMostStagedCellsPerVisit = 4;
@@ -45,7 +46,7 @@ class Walk {
     strides_ = strides_of(op.axis);
     const int64_t fitting = kTileBytes / (std::max<int64_t>(op.bound, 1) * cell_bytes);
     tile_columns_ =
-        std::min(columns_, std::max(fitting / kFewestTileColumns, int64_t{1}) * kFewestTileColumns);
+        std::min(columns_, std::max(fitting / kFewestTileColumns, int64_t{2}) * kFewestTileColumns);
   }
 
   // Narrows the tiles until there are `wanted` of them, if that can be done.

@@ -17,7 +17,7 @@ constexpr int64_t kFewestTileBytes = 1 << 10;
 constexpr int64_t kMostStagedRowsPerId = 2;
 
 // Costs for each id, as the number of bytes that one thread could add in that time.
-constexpr int64_t kDirectCost = 16, kSortedCost = 48, kSortPassCost = 32;
+constexpr int64_t kDirectCost = 16, kSortedCost = 120, kSortPassCost = 50;
 
 int64_t RowBytes(const RowSum& sum) { return sum.terms.width * SizeOf(sum.terms.dtype); }
 

@@ -52,6 +52,8 @@ class Block {
       if (!fits(lines)) lines = 1;
     }
     offsets_fit_ = fits(lines) && bound_ <= INT32_MAX;
+    const int64_t row_bytes = box.columns * SizeOf(box.dtype);
+    uncached_ = bound_ * row_bytes > 4 * kCachedTableBytes;
     uint32_t* base = bases_;
     for (int64_t line = 0; line < lines; ++line) {
       for (int64_t row = 0; row < rows; ++row) {
@@ -78,6 +80,9 @@ class Block {
       offsets[i] = static_cast<uint32_t>(id) * stride + bases_[i];
     }
     if (largest >= bound || !offsets_fit_) return VisitEach<Direction>(table, ids, values, count);
+    if (uncached_) {
+      for (int64_t i = 0; i < count; ++i) Prefetch(AddressOfRow(table, offsets[i], sizeof(Cell)));
+    }
     const auto visit = [&](int64_t i) INLINE_LAMBDA {
       Direction::Visit(table + offsets[i], values + i);
       KeepScalar();
@@ -89,6 +94,7 @@ class Block {
       for (int64_t j = 0; j < kPace; ++j) visit(i + j);
     }
     if (i < count) pace(i);
+    pace(count - 1);  // A run that starts inside a cache line can end in one more.
     for (; i < count; ++i) visit(i);
     return true;
   }
@@ -113,6 +119,7 @@ class Block {
   alignas(kCacheLineBytes) uint32_t bases_[kMostVisits];  // Each visit's cell, if its id were 0.
   int64_t bound_, stride_;
   bool offsets_fit_;
+  bool uncached_;  // Far too large for the second-level cache, so that most visits would miss it.
 };
 
 template <typename To, typename From>

@@ -31,8 +31,12 @@ bool AddRowsOf(const RowAdd job, const Id* ids, const Columns columns) {
 bool AddRows(const RowAdd& job) {
   return WithSummand(job.terms.dtype, [&](auto tag) {
     return job.ids.Visit([&](const auto* ids) {
-      if (job.columns == 1) return AddRowsOf<TYPE_OF(tag)>(job, ids, Constant<1>{});
-      return AddRowsOf<TYPE_OF(tag)>(job, ids, job.columns);
+      using T = TYPE_OF(tag);
+      // On a row shorter than any vector, the loop over it would cost more than its sums.
+      if (job.columns == 1) return AddRowsOf<T>(job, ids, Constant<1>{});
+      if (job.columns == 2) return AddRowsOf<T>(job, ids, Constant<2>{});
+      if (job.columns == 3) return AddRowsOf<T>(job, ids, Constant<3>{});
+      return AddRowsOf<T>(job, ids, job.columns);
     });
   });
 }

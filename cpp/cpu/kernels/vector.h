@@ -98,7 +98,6 @@ INLINE void ForTail(int64_t i, int64_t count, const Body& body) {
   };
   shorter(Constant<32>{});
   shorter(Constant<16>{});
-#pragma GCC unroll 1
   for (; i < count; ++i) {
     KeepScalar();
     body(i, Constant<1>{});
