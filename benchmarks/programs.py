@@ -58,6 +58,20 @@ def moving_average(arrays: int, in_place: bool) -> Workload:
     )
 
 
+def gated_update(batch: int, width: int) -> Workload:
+    """A recurrent cell, whose `lerp` has elementwise neighbours that XLA could fuse with it."""
+
+    def program(lerp: Callable[..., Array]) -> Callable[..., Array]:
+        return lambda h, u, v: lerp(h, jnp.tanh(h @ u), jax.nn.sigmoid(h @ v))
+
+    u, v = (inputs.values((width, width), seed=seed) / width**0.5 for seed in (1, 2))
+    return Workload(
+        (inputs.values((batch, width)), u, v),
+        program(ja.lerp),
+        {"a + w * (b - a)": program(lambda a, b, w: a + w * (b - a))},
+    )
+
+
 def attention(batch: int, length: int, width: int, heads: int) -> Workload:
     """Self-attention whose query, key and value are split from one projection."""
 

@@ -184,6 +184,8 @@ PROGRAMS = {
     ),
     "moving average of 200 arrays": timed(programs.moving_average, 200, in_place=False),
     "moving average of 200 arrays, donated": timed(programs.moving_average, 200, in_place=True),
+    "gated update, 256 x 256": timed(programs.gated_update, 256, 256),
+    "gated update, 4,096 x 256": timed(programs.gated_update, 4096, 256),
     "attention with a split, 8 x 128 x 256": timed(programs.attention, 8, 128, 256, 4),
 }
 

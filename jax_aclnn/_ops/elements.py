@@ -47,9 +47,10 @@ def gather(
     >>> ja.gather([[1, 2, 3], [4, 5, 6]], 1, [[2, 0]]).tolist()
     [[3, 1]]
     """
-    x = arguments.as_array("gather", "x", x)
-    axis, index = _index_arguments("gather", x, dim, index, out_of_range)
-    return _gather(x, axis, index, out_of_range)
+    if not (isinstance(x, Array) and isinstance(index, Array) and type(dim) is int):
+        x = arguments.as_array("gather", "x", x)
+        dim, index = _index_arguments("gather", x, dim, index, out_of_range)
+    return _gather(x, dim, index, out_of_range)
 
 
 def scatter_add(
@@ -112,7 +113,9 @@ def _prepare(op: str, x: Array, axis: int, index: Array, mode: str) -> tuple[Arr
 
 
 @arguments.staged(1, 3)
-def _gather(x: Array, axis: int, index: Array, mode: str) -> Array:
+def _gather(x: Array, dim: int, index: Array, mode: str) -> Array:
+    # Checked here, once for each trace, because an eager call is short enough to feel the cost.
+    axis, index = _index_arguments("gather", x, dim, index, mode)
     arguments.check_dtype("gather", "x", x)
     if index.size == 0:
         return index.astype(x.dtype)

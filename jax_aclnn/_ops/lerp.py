@@ -18,9 +18,9 @@ from jax_aclnn._backend import current_backend
 from jax_aclnn._primitive import Batch, Operand, Operator, call_handler, is_linear
 from jax_aclnn._sharding import Result, Signature, broadcastable_to, unless_broadcast
 
-# The kernel gains from huge pages and streaming stores, which need a large result. Below that it
-# is no faster than XLA's loop, which can fuse with its neighbours.
-_FEWEST_KERNEL_BYTES = 8 << 20
+# From here on XLA's own loop is slower than the kernel, and far slower for float16. A smaller call
+# is cheap either way, and gains more from fusing with its neighbours.
+_FEWEST_KERNEL_BYTES = 1 << 20
 # Shorter rows between broadcast axes would leave the kernel mostly in its scalar tail.
 _FEWEST_KERNEL_COLUMNS = 64
 

@@ -51,10 +51,11 @@ def embedding(
     >>> ja.embedding(table, [2, 0, -1], out_of_range="ignore").tolist()
     [[5.0, 6.0], [1.0, 2.0], [0.0, 0.0]]
     """
-    weight, indices, padding = lookup_arguments(
-        "embedding", weight, indices, padding_idx, out_of_range
-    )
-    return _embedding(weight, indices, padding, out_of_range)
+    if not (isinstance(weight, Array) and isinstance(indices, Array) and padding_idx is None):
+        weight, indices, padding_idx = lookup_arguments(
+            "embedding", weight, indices, padding_idx, out_of_range
+        )
+    return _embedding(weight, indices, padding_idx, out_of_range)
 
 
 def lookup_arguments(
@@ -87,6 +88,7 @@ def check_lookup(op: str, weight: Array, indices: Array, padding: int | None) ->
 @arguments.staged(2, 3)
 def _embedding(weight: Array, indices: Array, padding: int | None, mode: str) -> Array:
     op = "embedding"
+    arguments.check_out_of_range(op, mode)
     padding = check_lookup(op, weight, indices, padding)
     arguments.check_dtype(op, "weight", weight)
     ids, mode = arguments.prepare_ids(op, "indices", indices, mode, weight.shape[0])
