@@ -12,8 +12,8 @@ namespace {
 
 // A smaller block need not contain a whole aligned 2 MiB page.
 constexpr int64_t kHugePageThreshold = 4 << 20;
-// A larger result would not be in the cache when it is next read.
-constexpr int64_t kStreamThreshold = 8 << 20;
+// With its inputs, a result this large overflows a usual last-level cache before it is next read.
+constexpr int64_t kStreamThreshold = 16 << 20;
 
 std::atomic<bool> huge_pages_enabled = true;
 

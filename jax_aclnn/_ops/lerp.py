@@ -20,7 +20,7 @@ from jax_aclnn._sharding import Result, Signature, broadcastable_to, unless_broa
 
 # From here on XLA's own loop is slower than the kernel, and far slower for float16. A smaller call
 # is cheap either way, and gains more from fusing with its neighbours.
-_FEWEST_KERNEL_BYTES = 1 << 20
+_FEWEST_KERNEL_BYTES = 128 << 10
 # Shorter rows between broadcast axes would leave the kernel mostly in its scalar tail.
 _FEWEST_KERNEL_COLUMNS = 64
 
