@@ -5,7 +5,7 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-# Link-time optimisation could move AVX2 code out from behind the check for it.
+# Link-time optimisation could move AVX code out from behind the check for it.
 set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
 # Fused multiply-add would make the last bit depend on the SIMD level.
 add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno)
@@ -24,10 +24,13 @@ file(GLOB handler_sources CONFIGURE_DEPENDS ops/*.cc cpu/*.cc ascend/*.cc)
 add_library(handlers STATIC ffi/buffer.cc ffi/parallel.cc ${handler_sources})
 find_package(Threads REQUIRED)
 target_link_libraries(handlers PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
-add_simd_level(baseline kBaselineKernels)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|amd64|AMD64")
-  add_simd_level(avx2 kAvx2Kernels -mavx2 -mf16c)
+  # The -mno flags keep each level what its name says, whatever -march is in CXXFLAGS.
+  add_simd_level(baseline kBaselineKernels -mno-avx)
+  add_simd_level(avx2 kAvx2Kernels -mavx2 -mf16c -mno-fma -mno-avx512f)
   add_simd_level(avx512 kAvx512Kernels -mavx512bw -mavx512vl -mf16c)
+else()
+  add_simd_level(baseline kBaselineKernels)
 endif()
 
 option(JAX_ACLNN_MODULE "Build the Python extension" ON)
