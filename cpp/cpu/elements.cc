@@ -19,7 +19,7 @@ constexpr int64_t kTileBytes = 512 << 10;
 constexpr int64_t kFewestTileColumns = 16;
 // A tile is worth copying if it has at most this many cells for each visit.
 constexpr int64_t kMostStagedCellsPerVisit = 4;
-// Scratch for a tile of several columns stays below this; a larger one misses the cache anyway.
+// A larger tile misses the cache even when it is packed. Only sums of half types copy one.
 constexpr int64_t kMostStagedBytes = 8 << 20;
 // Sorting costs about as much as this many direct passes.
 constexpr int64_t kSortSlowdown = 8;

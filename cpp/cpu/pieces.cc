@@ -1,7 +1,8 @@
 // split and concatenate, which transpose into each other.
 #include "ops/pieces.h"
 
-#include <utility>
+#include <algorithm>
+#include <vector>
 
 #include "cpu/handlers.h"
 #include "cpu/memory.h"

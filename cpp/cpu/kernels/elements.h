@@ -177,8 +177,7 @@ bool VisitBox(const ElementBox box, const Id* box_ids) {
         box.initial ? reinterpret_cast<const T*>(box.initial) + line * box.line_strides.table
                     : nullptr;
     if (staging && initial) CopyTable<true>(box, initial, staging);
-    if (staging && !initial)
-      FillZero(Bytes(staging), box.bound * box.columns * sizeof(Cell), false);
+    if (staging && !initial) FillZero(box.staging, box.bound * box.columns * sizeof(Cell), false);
     Cell* const cells = staging ? staging : reinterpret_cast<Cell*>(table);
     uintptr_t next = AddressOfRow(initial, box.line_strides.table, sizeof(T));
     for (int64_t k = 0; k < box.count; k += block.rows) {

@@ -46,7 +46,8 @@ struct ElementBox {
   // If not null, room for bound x columns widened elements. The kernel then works on a packed copy
   // of each line's table. Sums of half types need it.
   char* staging;
-  // What the packed copy starts from: memory laid out like `table`, or null for zeros.
+  // What each line's table holds at first: memory laid out like `table`, or null for zeros. Without
+  // `staging` it must be `table`.
   const char* initial;
   bool stream;  // The values of a gather.
 };

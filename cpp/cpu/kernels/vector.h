@@ -50,11 +50,6 @@ struct Tag {
 };
 #define TYPE_OF(tag) typename decltype(tag)::Type
 
-template <typename Body>
-INLINE auto WithFlag(bool flag, const Body& body) {
-  return flag ? body(Constant<true>{}) : body(Constant<false>{});
-}
-
 INLINE constexpr int64_t Min(int64_t a, int64_t b) { return a < b ? a : b; }
 
 template <typename T>
