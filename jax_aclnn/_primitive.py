@@ -56,7 +56,7 @@ class Batch:
 class Operator:
     """A JAX primitive, with one method for each rule. A subclass has one instance, which binds it.
 
-    Every primitive has the parameters `op`, the public function to name in errors, and `backend`.
+    Its parameters include `backend`, and `op`, the public function to name in errors.
     Rules pass both on, so a derivative runs where its forward pass did.
     """
 
@@ -100,8 +100,10 @@ class Operator:
         raise NotImplementedError
 
     def native(self, *operands: Operand, **params: Any) -> Any:
-        """The result, from `call_handler`."""
-        raise NotImplementedError
+        """The result, from the handler of the same name, whose attributes are `params`."""
+        results = self.signature(*operands, **params).results
+        wanted = list(results) if self.multiple_results else results[0]
+        return call_handler(self.name, wanted, operands, **params)
 
     def fuses_better(self, *operands: Operand, **params: Any) -> bool:
         """Whether the back end "auto" should leave this call to XLA."""

@@ -188,8 +188,7 @@ class Pool(_OnBags):
         return result if mode == "argmax" else result.astype(table.dtype)
 
     def native(self, *operands: Operand, **params: Any) -> Array:
-        (result,) = self.signature(*operands, **params).results
-        return call_handler(self.name, result, operands, **_attributes(**params))
+        return super().native(*operands, **_attributes(**params))
 
 
 class Spread(_OnBags, Adding):

@@ -10,7 +10,7 @@ from jax_aclnn import _arguments as arguments
 from jax_aclnn._arguments import ArrayInput, OutOfRange
 from jax_aclnn._backend import current_backend
 from jax_aclnn._ops.bag_primitives import pool_p
-from jax_aclnn._ops.rows import check_lookup, lookup_arguments
+from jax_aclnn._ops.rows import check_lookup, check_order, lookup_arguments
 from jax_aclnn._sharding import replicated, with_whole_last_axis
 
 Mode = Literal["sum", "mean", "max"]
@@ -54,14 +54,15 @@ def embedding_bag(
     [[6.0, 8.0], [0.0, 0.0], [6.0, 8.0]]
     """
     arguments.check_choice(_OP, "mode", mode, _MODES)
-    factors = None
-    if per_sample_weights is not None or arguments.adapts(weight):
-        weight, factors = _weights(weight, per_sample_weights)
-    weight, indices, padding = lookup_arguments(_OP, weight, indices, padding_idx, out_of_range)
+    table, indices, padding = lookup_arguments(_OP, weight, indices, padding_idx, out_of_range)
+    factors, adapts = None, arguments.adapts(weight)
+    if per_sample_weights is not None or adapts:
+        check_order(_OP, table, indices)  # Before ids in the table's place can become floats.
+        table, factors = _weights(weight if adapts else table, per_sample_weights)
     if offsets is not None:
         offsets = arguments.as_indices(_OP, "offsets", offsets)
     return _embedding_bag(
-        weight, indices, offsets, factors, mode, bool(include_last_offset), padding, out_of_range
+        table, indices, offsets, factors, mode, bool(include_last_offset), padding, out_of_range
     )
 
 

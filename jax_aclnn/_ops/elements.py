@@ -14,16 +14,8 @@ from jax import Array, lax
 from jax_aclnn import _arguments as arguments
 from jax_aclnn._arguments import ArrayInput, OutOfRange
 from jax_aclnn._backend import current_backend
-from jax_aclnn._ops.checks import in_range
-from jax_aclnn._ops.indexed import (
-    Adding,
-    Indexed,
-    add_or_drop,
-    check_room,
-    fill_where,
-    read_or_zero,
-)
-from jax_aclnn._primitive import Batch, Operand, call_handler, is_linear, zeros_like
+from jax_aclnn._ops.indexed import Adding, Reading, add_or_drop, check_room, read_or_zero
+from jax_aclnn._primitive import Batch, Operand, is_linear, zeros_like
 from jax_aclnn._sharding import INDEXED, Labels, Result, Signature, unless_broadcast
 
 Shape = tuple[int, ...]
@@ -159,7 +151,7 @@ def _one_more_mapped_axis(**params: Any) -> dict[str, Any]:
     return params | {"axis": params["axis"] + 1, "mapped_axes": params["mapped_axes"] + 1}
 
 
-class Gather(Indexed):
+class Gather(Reading):
     name = "gather"
 
     def signature(self, table: Operand, ids: Operand, **params: Any) -> Signature:
@@ -178,11 +170,6 @@ class Gather(Indexed):
         mapped = batch.broadcastable(0), batch.broadcastable(1)
         return self(*mapped, **_one_more_mapped_axis(**params)), 0
 
-    def marked(self, result: Array, table: Operand, ids: Operand, **params: Any) -> Array:
-        if params["out_of_range"] != "raise":
-            return result
-        return fill_where(~in_range(ids, table.shape[params["axis"]]), result)
-
     def portable(self, table: Operand, ids: Operand, **params: Any) -> Array:
         axis = params["axis"]
 
@@ -194,10 +181,6 @@ class Gather(Indexed):
 
         (result,) = self.signature(table, ids, **params).results
         return read_or_zero(read, ids, table.shape[axis], result)
-
-    def native(self, *operands: Operand, **params: Any) -> Array:
-        (result,) = self.signature(*operands, **params).results
-        return call_handler(self.name, result, operands, **params)
 
 
 class ScatterAdd(Adding):

@@ -57,6 +57,15 @@ class Indexed(Operator):
         return plan.total(addable).astype(partial.dtype)
 
 
+class Reading(Indexed):
+    """Gives a value, or a row of them, for each id."""
+
+    def marked(self, result: Array, table: Operand, ids: Operand, **params: Any) -> Array:
+        if params["out_of_range"] != "raise":
+            return result
+        return fill_where(~in_range(ids, table.shape[params["axis"]]), result)
+
+
 class Adding(Indexed):
     """Adds its last operand, the values, into the table.
 

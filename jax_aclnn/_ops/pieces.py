@@ -134,10 +134,5 @@ class Concatenate(_Copying):
     def portable(self, *pieces: Operand, axis: int, **_: Any) -> Array:
         return lax.concatenate(pieces, axis)
 
-    def native(self, *pieces: Operand, **params: Any) -> Array:
-        return call_handler(
-            self.name, self.signature(*pieces, **params).results[0], pieces, **params
-        )
-
 
 split_p, concatenate_p = Split(), Concatenate()

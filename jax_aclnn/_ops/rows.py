@@ -15,16 +15,9 @@ from jax_aclnn import _arguments as arguments
 from jax_aclnn._arguments import ArrayInput, OutOfRange
 from jax_aclnn._backend import current_backend
 from jax_aclnn._ops.alike import sharded_alike
-from jax_aclnn._ops.checks import checked_ids, in_range, skipping
-from jax_aclnn._ops.indexed import (
-    Adding,
-    Indexed,
-    add_or_drop,
-    check_room,
-    fill_where,
-    read_or_zero,
-)
-from jax_aclnn._primitive import Batch, Operand, call_handler, is_linear, type_of, zeros_like
+from jax_aclnn._ops.checks import checked_ids, skipping
+from jax_aclnn._ops.indexed import Adding, Reading, add_or_drop, check_room, read_or_zero
+from jax_aclnn._primitive import Batch, Operand, is_linear, type_of, zeros_like
 from jax_aclnn._sharding import INDEXED, Labels, Result, Signature, labels, unless_broadcast
 
 
@@ -70,13 +63,17 @@ def lookup_arguments(
     return weight, indices, padding
 
 
-def check_lookup(op: str, weight: Array, indices: Array, padding: int | None) -> int | None:
-    """Checks the table, and returns the padding row counted from its start."""
+def check_order(op: str, weight: Array, indices: Array) -> None:
     if weight.dtype in arguments.INTEGERS and indices.dtype in arguments.INEXACT:
         raise TypeError(
             f"{op}: weight is {weight.dtype} and indices are {indices.dtype}. Are they swapped? "
             f"The order is {op}(weight, indices), the reverse of PyTorch's."
         )
+
+
+def check_lookup(op: str, weight: Array, indices: Array, padding: int | None) -> int | None:
+    """Checks the table, and returns the padding row counted from its start."""
+    check_order(op, weight, indices)
     if weight.ndim != 2:
         raise ValueError(f"{op}: weight must be 2-D, got shape {weight.shape}")
     rows = weight.shape[0]
@@ -169,7 +166,7 @@ def _for_each_group(ids: Array, table: Array, axis: int) -> Array:
     return jnp.broadcast_to(ids, table.shape[:axis] + ids.shape[axis:])
 
 
-class Embedding(Indexed):
+class Embedding(Reading):
     """The row `padding`, unless it is None, has a derivative of zero."""
 
     name = "embedding"
@@ -203,11 +200,6 @@ class Embedding(Indexed):
             return self(table, batch.stacked(1, axis), **params), axis
         return self(batch.stacked(0), batch.broadcastable(1), **params | {"axis": axis + 1}), 0
 
-    def marked(self, result: Array, table: Operand, ids: Operand, **params: Any) -> Array:
-        if params["out_of_range"] != "raise":
-            return result
-        return fill_where(~in_range(ids, table.shape[params["axis"]]), result)
-
     def portable(self, table: Operand, ids: Operand, **params: Any) -> Array:
         axis = params["axis"]
 
@@ -221,8 +213,7 @@ class Embedding(Indexed):
         return read_or_zero(lambda valid: read(table, valid), ids, table.shape[axis], result)
 
     def native(self, table: Operand, ids: Operand, *, padding: Any, **params: Any) -> Array:
-        (result,) = self.signature(table, ids, **params).results
-        return call_handler(self.name, result, [table, ids], **params)
+        return super().native(table, ids, **params)
 
 
 class IndexAdd(Adding):

@@ -228,7 +228,6 @@ WRONG_CALLS = {
     "1-D table": ((W[0], IDS, STARTS), {}, ["weight", "2"]),
     "integer table": ((W.astype(np.int32), IDS, STARTS), {}, ["weight", "int32"]),
     "complex table": ((W.astype(np.complex64), IDS, STARTS), {}, ["weight", "complex64"]),
-    "swapped": ((IDS, W, STARTS), {}, ["weight"]),
     "no offsets": ((W, IDS), {}, ["offsets"]),
     "offsets with 2-D indices": ((W, IDS.reshape(2, 2), STARTS), {}, ["offsets"]),
     "0-d indices": ((W, i32(0)), {}, ["indices"]),
@@ -246,6 +245,13 @@ WRONG_CALLS = {
 def test_wrong_arguments(name):
     args, options, patterns = WRONG_CALLS[name]
     Call("embedding_bag", *args, **options).check_refused(*patterns)
+
+
+@pytest.mark.parametrize("ids", [IDS, IDS.tolist()], ids=["array", "list"])
+@pytest.mark.parametrize("weights", [None, np.ones(4, np.float32)], ids=["plain", "weighted"])
+def test_pytorchs_argument_order_is_explained(ids, weights):
+    with pytest.raises(TypeError, match=r"embedding_bag: .* swapped"):
+        ja.embedding_bag(ids, W, STARTS, mode="sum", per_sample_weights=weights)
 
 
 @pytest.mark.parametrize(
