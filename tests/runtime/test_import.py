@@ -8,7 +8,7 @@ import pytest
 
 import jax_aclnn as ja
 from jax_aclnn import _native
-from runtime.processes import error_of, linux_only, output_of
+from processes import error_of, linux_only, output_of
 
 PRINT_INFO = "import json, jax_aclnn as ja; print(json.dumps(ja.info()))"
 
@@ -24,6 +24,11 @@ jax.config.update("jax_num_cpu_devices", 3)  # Refused once a back end has start
 print(jax.device_count("cpu"))
 """
     assert output_of(code).split() == ["0", "3"]
+
+
+def test_importing_imports_neither_flax_nor_optax():
+    code = "import sys, jax_aclnn; print(sorted({'flax', 'optax'} & set(sys.modules)))"
+    assert output_of(code) == "[]"
 
 
 def settings(**variables):

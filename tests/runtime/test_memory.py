@@ -12,7 +12,7 @@ import pytest
 
 import jax_aclnn as ja
 from helpers import BFLOAT16, RUN_TIME_ERRORS, W, assert_equal, f32, refused
-from runtime.processes import call_in_new_process, linux_only
+from processes import call_in_new_process, linux_only
 from runtime.workloads import Workload
 
 pytestmark = linux_only

@@ -9,7 +9,7 @@ import pytest
 
 import jax_aclnn as ja
 from helpers import BFLOAT16, assert_equal, bad_index, fix_others
-from runtime.processes import call_in_new_process, linux_only
+from processes import call_in_new_process, linux_only
 from runtime.workloads import OPS, Workload
 
 pytestmark = linux_only

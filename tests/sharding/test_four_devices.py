@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from sharding.children import finish, start
+from processes import QUICK_COMPILES, finish, start
 
 FILES = sorted(Path(__file__).with_name("four_devices").glob("test_*.py"))
 
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
 def test_on_four_devices(file):
-    finish(start("-m", "pytest", "-q", "-p", "no:cacheprovider", file, JAX_NUM_CPU_DEVICES="4"))
+    settings = QUICK_COMPILES | {"JAX_NUM_CPU_DEVICES": "4"}
+    finish(start("-m", "pytest", "-q", "-p", "no:cacheprovider", file, **settings))

@@ -10,9 +10,9 @@ from jax.sharding import AbstractMesh, AxisType
 
 import jax_aclnn as ja
 from helpers import assert_close
+from processes import QUICK_COMPILES, output_of
 from sharding import training
 from sharding.cases import BATCH, CASES, FIRST, WHOLE, each_case, with_gradients
-from sharding.children import finish, start
 from sharding.training import OPTIMIZERS
 
 ACCELERATORS = ("cuda", "tpu")
@@ -131,7 +131,7 @@ def test_second_process_hits_the_compilation_cache(tmp_path):
             "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         }
-        (output,) = finish(start("-c", CACHED, **variables))
+        output = output_of(CACHED, **QUICK_COMPILES, **variables)
         return [float(word) for word in output.splitlines()[-1].split()]
 
     (hits, misses, loss), second = run(), run()

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 from helpers import assert_close
+from processes import QUICK_COMPILES, finish, start
 from sharding import training
-from sharding.children import finish, start
 from sharding.worker import LOOPBACK
 
 
@@ -18,7 +18,8 @@ def free_port():
 
 
 def test_each_process_trains_only_its_own_rows(tmp_path):
-    port, settings = free_port(), {"JAX_NUM_CPU_DEVICES": "1", "no_grpc_proxy": LOOPBACK}
+    port = free_port()
+    settings = QUICK_COMPILES | {"JAX_NUM_CPU_DEVICES": "1", "no_grpc_proxy": LOOPBACK}
     finish(*(start("-m", "sharding.worker", port, i, tmp_path, **settings) for i in range(2)))
     expected = jax.tree.leaves(training.train_on_one_device(training.OPTIMIZERS["adagrad"]))
     for process in range(2):

@@ -1,8 +1,5 @@
 """The Flax layers, against Flax's own and in sparse training."""
 
-import subprocess
-import sys
-
 import flax.serialization
 import jax
 import jax.numpy as jnp
@@ -221,8 +218,3 @@ def test_a_step_of_that_model_holds_no_copy_of_a_table(rng):
     memory = train_step.lower(*recommender(rows), *ratings(rng)).compile().memory_analysis()
     assert memory.temp_size_in_bytes < rows
     assert memory.output_size_in_bytes - memory.alias_size_in_bytes < rows
-
-
-def test_importing_the_package_imports_neither_flax_nor_optax():
-    script = "import sys, jax_aclnn; print(sorted({'flax', 'optax'} & set(sys.modules)))"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
