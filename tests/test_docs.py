@@ -61,6 +61,6 @@ def test_docstring_examples(source):
         pytest.skip("flax.nnx does not load with this JAX")
     module = importlib.import_module(name_of(source).removesuffix(".py").replace("/", "."))
     names = {"ja": ja, "jax": jax, "jnp": jnp}
-    results = doctest.testmod(module, globs=names, optionflags=doctest.ELLIPSIS)
+    results = doctest.testmod(module, extraglobs=names, optionflags=doctest.ELLIPSIS)
     assert results.attempted > 0
     assert results.failed == 0
