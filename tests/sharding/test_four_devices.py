@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from processes import QUICK_COMPILES, finish, start
+from processes import QUICK_COMPILES, SEARCH_PATH, TESTS, finish, start
 
 FILES = sorted(Path(__file__).with_name("four_devices").glob("test_*.py"))
 
@@ -15,4 +15,5 @@ FILES = sorted(Path(__file__).with_name("four_devices").glob("test_*.py"))
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
 def test_on_four_devices(file):
     settings = QUICK_COMPILES | {"JAX_NUM_CPU_DEVICES": "4"}
-    finish(start("-m", "pytest", "-q", "-p", "no:cacheprovider", file, **settings))
+    path = [*SEARCH_PATH, TESTS.parent]  # For benchmarks.exchange.
+    finish(start("-m", "pytest", "-q", "-p", "no:cacheprovider", file, path=path, **settings))
