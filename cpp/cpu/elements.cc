@@ -188,6 +188,10 @@ bool Scatter(const Workers& workers, const Elements& op) {
 void Gather(const Call& call) {
   const Elements op = Elements::OfGather(call);
   if (op.values.size() == 0) return;
+  if (op.bound == 0) {
+    FillZero(call.workers(), op.values.data, op.values.bytes());
+    return op.index.Check();
+  }
   const int64_t size = op.table.element_bytes();
   const Walk walk(op, size);
   Walk::Options options;

@@ -34,7 +34,7 @@ struct Round {
 };
 
 // From less than a vector, through work for several threads, to results that bypass the cache.
-constexpr Round kRounds[] = {{12, 150}, {200, 150}, {5'000, 60}, {200'000, 14}, {2'500'000, 1}};
+constexpr Round kRounds[] = {{12, 150}, {200, 750}, {5'000, 60}, {200'000, 14}, {2'500'000, 1}};
 
 void CheckHandlers(int64_t most_elements, uint64_t seed) {
   int64_t failed_allocations = 0;

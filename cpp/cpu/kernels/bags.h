@@ -34,7 +34,8 @@ class BagReader {
   template <typename Body>
   INLINE int64_t ForRows(const BagRun::Bag bag, int64_t first_column, int64_t columns,
                          const Body& body) {
-    const RowPrefetcher prefetch(table_ + first_column, width_ * sizeof(T), columns * sizeof(T));
+    const RowPrefetcher prefetch(table_, width_ * sizeof(T), columns * sizeof(T),
+                                 first_column * sizeof(T));
     const int64_t ahead = prefetch.distance();
     int64_t count = 0;
     for (int64_t k = bag.begin; k < bag.end; ++k) {

@@ -54,20 +54,21 @@ constexpr int64_t kCachedTableBytes = 512 << 10;
 // Fetches rows at random addresses early enough to hide the latency of memory.
 class RowPrefetcher {
  public:
-  INLINE RowPrefetcher(const void* base, int64_t stride_bytes, int64_t row_bytes)
-      : base_(base),
+  // Fetches `row_bytes` of each row, from `first_byte` on. An empty table may be null.
+  INLINE RowPrefetcher(const void* table, int64_t stride_bytes, int64_t row_bytes,
+                       int64_t first_byte = 0)
+      : base_(reinterpret_cast<uintptr_t>(table) + first_byte),
         stride_bytes_(stride_bytes),
         bytes_(Min(row_bytes, kMostBytes)),
         straddles_(bytes_ > kShortRowBytes &&
-                   (reinterpret_cast<uintptr_t>(base) | stride_bytes) %
-                           (bytes_ <= kHalfLine ? kHalfLine : kCacheLineBytes) !=
+                   (base_ | stride_bytes) % (bytes_ <= kHalfLine ? kHalfLine : kCacheLineBytes) !=
                        0) {}
 
   // How many rows ahead to fetch.
   INLINE int64_t distance() const { return Min(kMostRows, kBytesInFlight / (bytes_ + 1) + 1); }
 
   INLINE void operator()(int64_t row) const {
-    const uintptr_t start = AddressOfRow(base_, row, stride_bytes_);
+    const uintptr_t start = base_ + static_cast<uint64_t>(row) * stride_bytes_;
     Prefetch(start);
     for (int64_t i = kCacheLineBytes; i < bytes_; i += kCacheLineBytes) Prefetch(start + i);
     if (straddles_) Prefetch(start + bytes_ - 1);
@@ -82,7 +83,7 @@ class RowPrefetcher {
   // A row this short seldom crosses into a second cache line.
   static constexpr int64_t kShortRowBytes = 16, kHalfLine = kCacheLineBytes / 2;
 
-  const void* base_;
+  uintptr_t base_;
   int64_t stride_bytes_, bytes_;
   bool straddles_;  // A row that starts inside a cache line can end in one more.
 };

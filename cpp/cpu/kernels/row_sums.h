@@ -68,8 +68,8 @@ class SortedTerms {
   // Calls body(k, offset of its row) for each term of this id. The given columns are fetched ahead.
   template <typename Body>
   INLINE void ForEach(int64_t first_column, int64_t columns, const Body& body) const {
-    const RowPrefetcher prefetch(terms_.rows + first_column * sizeof(T), terms_.width * sizeof(T),
-                                 columns * sizeof(T));
+    const RowPrefetcher prefetch(terms_.rows, terms_.width * sizeof(T), columns * sizeof(T),
+                                 first_column * sizeof(T));
     const int64_t ahead = prefetch.distance(), last = keys_.count - 1;
     for (int64_t i = begin_; i < end_; ++i) {
       PrefetchFactors(TermAt(Min(i + 2 * ahead, last)));
