@@ -6,6 +6,7 @@ import warnings
 
 import hypothesis
 import jax
+import numpy as np
 import pytest
 
 import cann_simulator
@@ -116,3 +117,8 @@ def x64_where_marked(request):
             yield
     else:
         yield
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)

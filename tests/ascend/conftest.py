@@ -1,6 +1,5 @@
 """These tests always run on the Ascend back end. With CANN, those that need `simulator` skip."""
 
-import numpy as np
 import pytest
 
 import jax_aclnn as ja
@@ -12,8 +11,3 @@ def on_ascend(cann):
     _ascend._warn_once.cache_clear()
     with ja.backend("ascend"):
         yield
-
-
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)

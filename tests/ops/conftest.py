@@ -1,5 +1,4 @@
 import jax
-import numpy as np
 import pytest
 
 
@@ -8,8 +7,3 @@ def strict_promotion():
     """The ops must work for users who forbid implicit promotion."""
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         yield
-
-
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)

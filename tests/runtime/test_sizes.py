@@ -10,7 +10,17 @@ import pytest
 
 import jax_aclnn as ja
 import reference
-from helpers import BFLOAT16, Promise, assert_close, assert_equal, check_calls, i32
+from helpers import (
+    BFLOAT16,
+    Call,
+    Promise,
+    assert_close,
+    assert_equal,
+    check_calls,
+    i32,
+    random_ids,
+    random_values,
+)
 from runtime.workloads import OPS, Workload
 
 # (count, width, rows)
@@ -43,6 +53,13 @@ def test_the_gradient_of_bags(backend, ladder):
         pooled = call.expected()
         expected = reference.embedding_bag_grad(pooled, *call.args, **call.options)
         call.check_vjp(backend, pooled, [expected])
+
+
+@pytest.mark.needs(Promise.KERNELS)
+@pytest.mark.parametrize("width", [4, 25, 100, 260])
+def test_a_20_mb_lookup_of_rows_that_share_cache_lines(backend, rng, width):
+    table, ids = random_values(rng, (300, width)), random_ids(rng, 5_000_000 // width, 301)
+    Call("embedding", table, ids, out_of_range="ignore").check(backend)
 
 
 @pytest.mark.parametrize("op", ["lerp", "split"])

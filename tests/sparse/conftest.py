@@ -1,11 +1,5 @@
 import jax
-import numpy as np
 import pytest
-
-
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
 
 
 @pytest.fixture(autouse=True)

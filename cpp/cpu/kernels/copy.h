@@ -89,13 +89,17 @@ bool TakeEach(const RowTake job, const Id* ids, const Copy copy) {
   return all_valid;
 }
 
+INLINE bool Streams(const RowTake& job) {
+  return job.stream && CanStream(job.to) && job.row_bytes % kStreamAlignment == 0;
+}
+
 // Fetches a later row one cache line for each that it copies. A burst of prefetches this long would
 // stall the copy.
 template <typename Id>
 bool TakeLongRows(const RowTake job, const Id* ids) {
   constexpr int64_t kRowsAhead = 2;
   const int64_t bytes = job.row_bytes;
-  const bool stream = job.stream && CanStream(job.to) && bytes % kStreamAlignment == 0;
+  const bool stream = Streams(job);
   const auto copy = [=](char* to, const char* from, int64_t k) INLINE_LAMBDA {
     const uintptr_t later = AddressOfRow(job.table, ids[Min(k + kRowsAhead, job.count - 1)], bytes);
     int64_t i = 0;
@@ -115,18 +119,24 @@ bool TakeLongRows(const RowTake job, const Id* ids) {
   return all_valid;
 }
 
-// Never streams: between random reads, that is no faster than plain stores.
+// Streams only rows that share cache lines. For the others, plain stores are as fast.
 template <typename Id>
 bool TakeShortRows(const RowTake job, const Id* ids) {
   const RowPrefetcher prefetch(job.table, job.row_bytes, job.row_bytes);
   const int64_t ahead = prefetch.distance();
   const int64_t fetched = job.bound * job.row_bytes > kCachedTableBytes ? job.count - ahead : 0;
-  return WithRowCopier(job.row_bytes, [&](auto copy) {
+  const auto take = [&](auto copy) {
     return TakeEach(job, ids, [=](char* to, const char* from, int64_t k) INLINE_LAMBDA {
       if (k < fetched) prefetch(ids[k + ahead]);
       copy(to, from);
     });
-  });
+  };
+  const int64_t bytes = job.row_bytes;
+  if (!Streams(job) || bytes % kCacheLineBytes == 0) return WithRowCopier(bytes, take);
+  const bool all_valid =
+      take([bytes](char* to, const char* from) INLINE_LAMBDA { StreamBytes(to, from, bytes); });
+  FinishStreaming();
+  return all_valid;
 }
 
 bool TakeRows(const RowTake& job) {
