@@ -155,6 +155,7 @@ SWEEP = {
     "split 128 x 384 into 128 columns, in cache": timed(op.split, (128, 384), 128, 1),
     "index_add 100,000 rows of 64 into 20,000": timed(op.index_add, 20_000, 64, 100_000),
     "index_add vmap over 50 of 1000 x 24": timed(op.index_add_per_example, 50, 1000, 24, 1500),
+    "embedding_bag 100,003 x 50, 2,000 bags of 25": timed(op.embedding_bag, 100_003, 50, 2000, 25),
     "embedding_bag vmap over 2,000 bags of 25": timed(
         op.embedding_bag, 100_003, 24, 2000, 25, vmap=True
     ),

@@ -40,8 +40,8 @@ INEXACT = [*FLOATS, np.dtype("complex64"), np.dtype("complex128")]
 INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 DTYPES = [np.dtype(bool), *INTEGERS, *INEXACT]
 
-# Below, at and above the vector widths, with one that needs several vectors and a tail.
-WIDTHS = [1, 3, 8, 16, 17, 64, 131]
+# At the vector widths and between each pair, with some that need several vectors and a tail.
+WIDTHS = [1, 3, 6, 8, 10, 16, 17, 50, 64, 131]
 
 W = np.array([[1, 2], [3, 4], [5, 6]], np.float32)
 X = np.array([[1, 2, 3], [4, 5, 6]], np.float32)

@@ -68,11 +68,11 @@ bool SumBags(const BagRun run, const Id* ids) {
     T* const pooled = reinterpret_cast<T*>(run.pooled) + b * run.width;
     ForStrips<Sum>(run.width, [&](int64_t first, auto sums) INLINE_LAMBDA {
       const int64_t count = reader.ForRows(
-          run.bags[b], first, sums.kSize, [&](int64_t k, const T* row, int64_t) INLINE_LAMBDA {
+          run.bags[b], first, sums.size, [&](int64_t k, const T* row, int64_t) INLINE_LAMBDA {
             weights ? AddScaledToStrip(sums, row, weights[k]) : AddToStrip(sums, row);
           });
       const bool divides = run.mode == BagMode::kMean && count > 1;
-      sums.ForEach([&](auto sum, int i, auto) INLINE_LAMBDA {
+      sums.ForEach([&](auto sum, int64_t i, auto) INLINE_LAMBDA {
         Store(pooled + first + i, divides ? sum / static_cast<Sum>(count) : sum);
       });
     });

@@ -238,13 +238,13 @@ INLINE void AddRow(Wide<T>* sums, const T* row, int64_t count) {
 
 template <typename Sums, typename T>
 INLINE void AddToStrip(Sums& sums, const T* row) {
-  sums.ForEach([&](auto& sum, int i, auto lanes)
+  sums.ForEach([&](auto& sum, int64_t i, auto lanes)
                    INLINE_LAMBDA { sum = Add<T>(sum, Load(lanes, row + i)); });
 }
 
 template <typename Sums, typename T>
 INLINE void AddScaledToStrip(Sums& sums, const T* row, Wide<T> scale) {
-  sums.ForEach([&](auto& sum, int i, auto lanes)
+  sums.ForEach([&](auto& sum, int64_t i, auto lanes)
                    INLINE_LAMBDA { sum += scale * Load(lanes, row + i); });
 }
 

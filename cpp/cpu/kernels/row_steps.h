@@ -55,7 +55,7 @@ void StepRowsOf(const RowStep job) {
     Real* const row = rowwise ? reinterpret_cast<Real*>(job.scratch) : step;
     ForStrips<Real>(width, [&](int64_t first, auto sums) INLINE_LAMBDA {
       terms.AddTo(sums, first);
-      sums.ForEach([&](auto sum, int i, auto) INLINE_LAMBDA { Store(row + first + i, sum); });
+      sums.ForEach([&](auto sum, int64_t i, auto) INLINE_LAMBDA { Store(row + first + i, sum); });
     });
     if (rowwise) {
       squares[offset] += Dot(row, row, width) / width;

@@ -82,7 +82,7 @@ class SortedTerms {
   INLINE void AddTo(Sums& sums, int64_t first_column) const {
     const T* const rows = reinterpret_cast<const T*>(terms_.rows);
     const auto* const scales = reinterpret_cast<const Wide<T>*>(terms_.scales);
-    ForEach(first_column, sums.kSize, [&](int64_t k, int64_t offset) INLINE_LAMBDA {
+    ForEach(first_column, sums.size, [&](int64_t k, int64_t offset) INLINE_LAMBDA {
       if constexpr (kIsFloat<T>) {
         if (scales) return AddScaledToStrip(sums, rows + offset, scales[k]);
       }
@@ -117,12 +117,12 @@ void AddSortedOf(const SortedAdd job) {
     ForStrips<Wide<T>>(job.columns, [&](int64_t first, auto sums) INLINE_LAMBDA {
       Cell* const cells = table + terms.id() * width + first;
       if (!job.merge_first) {
-        sums.ForEach([&](auto& sum, int i, auto lanes)
+        sums.ForEach([&](auto& sum, int64_t i, auto lanes)
                          INLINE_LAMBDA { sum = Load(lanes, cells + i); });
       }
       terms.AddTo(sums, job.first_column + first);
       if (job.merge_first) AddToStrip(sums, cells);
-      sums.ForEach([&](auto sum, int i, auto) INLINE_LAMBDA { Store(cells + i, sum); });
+      sums.ForEach([&](auto sum, int64_t i, auto) INLINE_LAMBDA { Store(cells + i, sum); });
     });
   }
 }

@@ -108,36 +108,55 @@ INLINE void ForLanes(int64_t count, const Body& body) {
 }
 
 // Neighbouring values of a row, few enough to stay in registers while many rows are added to them.
-template <typename T, int kVectors, int kCount>
+// Half the vectors line up with each end, so they may overlap: load them all before storing any.
+template <typename T, int kVectors, int kCount, typename Size>
 struct Strip {
-  static constexpr int64_t kSize = kVectors * kCount;
-
   // Calls body(vector, its offset in the strip, lanes) for each vector.
   template <typename Body>
   INLINE void ForEach(const Body& body) {
 #pragma GCC unroll 16
-    for (int v = 0; v < kVectors; ++v) body(vectors[v], v * kCount, Constant<kCount>{});
+    for (int v = 0; v < kVectors; ++v) {
+      const int64_t offset = 2 * v < kVectors ? v * kCount : size - (kVectors - v) * kCount;
+      body(vectors[v], offset, Constant<kCount>{});
+    }
   }
 
+  Size size;  // From half of what the vectors hold, to all of it.
   Vector<T, kCount> vectors[kVectors] = {};
 };
 
-// Calls body(i, strip of zeros) so as to cover [0, count) once, with as few strips as may be.
+// Calls body(i, strip of zeros) so as to cover [0, count) once. Each strip is a pass over the rows,
+// so there are as few as may be.
 template <typename T, typename Body>
 INLINE void ForStrips(int64_t count, const Body& body) {
-  constexpr int kMostVectors = 8;  // Half the registers of SSE2 and AVX2.
   int64_t i = 0;
-  const auto strip = [&](auto vectors) INLINE_LAMBDA {
-    if (i + vectors * kLanes<T> > count) return false;
-    body(i, Strip<T, vectors, kLanes<T>>{});
-    i += vectors * kLanes<T>;
+  // With a constant size, these are up to 20% faster than strips that overlap.
+  const auto whole = [&](auto vectors, auto lanes) INLINE_LAMBDA {
+    if (i + vectors * lanes > count) return false;
+    body(i, Strip<T, vectors, lanes, Constant<vectors * lanes>>{});
+    i += vectors * lanes;
     return true;
   };
-  while (strip(Constant<kMostVectors>{})) continue;
-  strip(Constant<4>{});
-  strip(Constant<2>{});
-  strip(Constant<1>{});
-  ForTail<T>(i, count, [&](int64_t i, auto lanes) INLINE_LAMBDA { body(i, Strip<T, 1, lanes>{}); });
+  // Covers all that is left, or nothing if that would not fill the vectors. What is left must be
+  // less than twice as much as they hold.
+  const auto rest = [&](auto vectors, auto lanes) INLINE_LAMBDA {
+    const int64_t left = count - i;
+    if (left <= vectors * lanes) return void(whole(vectors, lanes));
+    body(i, Strip<T, 2 * vectors, lanes, int64_t>{left});
+    i = count;
+  };
+  constexpr Constant<kLanes<T>> full;
+  constexpr int kMostVectors = 8;  // Half the registers of SSE2 and AVX2.
+  while (whole(Constant<kMostVectors>{}, full)) continue;
+  whole(Constant<4>{}, full);
+  rest(Constant<2>{}, full);
+  rest(Constant<1>{}, full);
+  if (i == count) return;
+  if constexpr (kVectorBytes > 32) rest(Constant<1>{}, Constant<32 / sizeof(T)>{});
+  if constexpr (kVectorBytes > 16) rest(Constant<1>{}, Constant<16 / sizeof(T)>{});
+  constexpr Constant<1> scalar;  // Less than 16 bytes are left.
+  if constexpr (sizeof(T) == 4) rest(Constant<2>{}, scalar);
+  while (whole(Constant<1>{}, scalar)) KeepScalar();
 }
 
 }  // namespace
