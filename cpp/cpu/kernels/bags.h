@@ -7,6 +7,9 @@
 namespace jax_aclnn {
 namespace {
 
+// A bag only reads its rows, so it gets through them sooner than the kernels that write each one.
+constexpr int64_t kFurtherAhead = 4;
+
 // Reads the rows of one bag after another, fetching ahead across their boundaries.
 template <typename T, typename Id>
 class BagReader {
@@ -36,7 +39,7 @@ class BagReader {
                          const Body& body) {
     const RowPrefetcher prefetch(table_, width_ * sizeof(T), columns * sizeof(T),
                                  first_column * sizeof(T));
-    const int64_t ahead = prefetch.distance();
+    const int64_t ahead = kFurtherAhead * prefetch.distance();
     int64_t count = 0;
     for (int64_t k = bag.begin; k < bag.end; ++k) {
       prefetch(ids_[Min(k + ahead, last_id_)]);
