@@ -22,6 +22,8 @@ endfunction()
 # Everything but the binding: this needs neither Python nor XLA.
 file(GLOB handler_sources CONFIGURE_DEPENDS ops/*.cc cpu/*.cc ascend/*.cc)
 add_library(handlers STATIC ffi/buffer.cc ffi/parallel.cc ${handler_sources})
+# As one translation unit, because most of the time goes on the standard headers.
+set_target_properties(handlers PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 find_package(Threads REQUIRED)
 target_link_libraries(handlers PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|amd64|AMD64")

@@ -11,8 +11,13 @@
 #include <immintrin.h>
 #endif
 
-#define INLINE __attribute__((always_inline)) inline
+// An unoptimised build gains nothing by inlining, and would take several times as long.
+#if defined(__OPTIMIZE__)
 #define INLINE_LAMBDA __attribute__((always_inline))
+#else
+#define INLINE_LAMBDA
+#endif
+#define INLINE INLINE_LAMBDA inline
 
 namespace jax_aclnn {
 namespace {
