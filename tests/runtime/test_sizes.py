@@ -75,23 +75,29 @@ def test_auto_leaves_small_calls_to_xla_and_takes_large_ones(op):
 
 
 @pytest.mark.needs(Promise.KERNELS)
-def test_an_array_past_2_to_the_31_elements(backend):
+def test_a_table_past_2_to_the_31_elements(backend):
     rows, width = 2**21 + 2, 1024
-    last_row, last_cell = i32([rows - 1]), np.uint32([rows * width - 1])
+    last_row = i32([rows - 1])
     row = (np.arange(width) % 200).astype(np.uint8)[None]
 
     @jax.jit
     def write_and_read():
         table = ja.index_add(jnp.zeros((rows, width), np.uint8), 0, last_row, row)
         table = ja.scatter_add(table, 0, last_row[None], np.uint8([[7]]))
-        cells = ja.scatter_add(table.reshape(-1), 0, last_cell, np.uint8([9]))
-        table = cells.reshape(rows, width)
-        return (
-            ja.embedding(table, i32([rows - 1, 1])),
-            ja.gather(table, 0, last_row[None]),
-            ja.gather(cells, 0, last_cell),
-        )
+        return ja.embedding(table, i32([rows - 1, 1])), ja.gather(table, 0, last_row[None])
 
     expected = np.concatenate([row, 0 * row])
-    expected[0, [0, -1]] += np.uint8([7, 9])
-    assert_equal(write_and_read(), (expected, expected[:1, :1], expected[0, -1:]))
+    expected[0, 0] += 7
+    assert_equal(write_and_read(), (expected, expected[:1, :1]))
+
+
+@pytest.mark.needs(Promise.KERNELS)
+def test_an_axis_past_2_to_the_31_elements(backend):
+    ids = np.uint32([2**31 + 5, 5])
+
+    @jax.jit
+    def write_and_read():
+        cells = ja.scatter_add(jnp.zeros(2**31 + 6, np.uint8), 0, ids[:1], np.uint8([9]))
+        return ja.gather(cells, 0, ids)
+
+    assert_equal(write_and_read(), np.uint8([9, 0]))
