@@ -15,7 +15,10 @@ TESTS = Path(__file__).parent
 # The package that this process tests, whether installed or built in place, and the tests' modules.
 SEARCH_PATH = [Path(ja.__file__).parents[1], TESTS]
 # For code that mostly compiles. The level is LLVM's, and leaves XLA's own passes as they are.
-QUICK_COMPILES = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
+QUICK_COMPILES = {
+    "JAX_PLATFORMS": "cpu",
+    "XLA_FLAGS": os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0",
+}
 
 
 def start(*arguments, cwd=TESTS, path=SEARCH_PATH, **variables):
