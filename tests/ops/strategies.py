@@ -36,7 +36,7 @@ def index_patterns(draw, size):
         if pattern == "sorted":
             ids.sort()
         elif pattern != "random":
-            ids = np.repeat(ids, 3 if pattern == "runs" else count)[:count]
+            ids = ids[np.arange(count) // (3 if pattern == "runs" else count)]
         return ids.reshape(shape)
 
     return mode, make
