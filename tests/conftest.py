@@ -1,11 +1,9 @@
 """Chooses the back ends that a test runs on, and turns on 64-bit types where it asks for them."""
 
-import functools
 import gc
 import os
 import sys
 import warnings
-import zlib
 
 import hypothesis
 import jax
@@ -22,8 +20,6 @@ from jax_aclnn._backends import cuda, extension
 pytest.register_assert_rewrite("helpers")
 
 from helpers import PROMISES  # noqa: E402
-
-pytest_plugins = ["halves", "pytester"]
 
 # Most of the time goes on compiling tiny programs. `XLA_FLAGS= pytest` keeps XLA's defaults.
 QUICK_FLAGS = [
@@ -78,9 +74,9 @@ def pytest_addoption(parser):
     )
     parser.addoption(
         "--chip",
-        choices=[*cann_simulator.CHIPS, "others"],
+        choices=list(cann_simulator.CHIPS),
         default="A2",
-        help="the simulated Ascend chip; with 'others', those but A2 take turns by test function",
+        help="the simulated Ascend chip (default: A2)",
     )
     parser.addoption(
         "--backend-only", action="store_true", help="leave out the tests that take no back end"
@@ -163,29 +159,13 @@ def simulated_cann(tmp_path_factory):
     return cann_simulator.Simulator(cann_simulator.build(tmp_path_factory.mktemp("cann")))
 
 
-@functools.lru_cache(maxsize=1)
-def compile_for(chip):
-    """A program is lowered for one chip, so forget those of the last."""
-    jax.clear_caches()
-
-
-def chip_for(request):
-    if (family := request.config.option.chip) == "A2":
-        return cann_simulator.CHIPS[family]
-    if family == "others":
-        others = [name for name in cann_simulator.CHIPS if name != "A2"]
-        family = others[zlib.crc32(request.node.originalname.encode()) % len(others)]
-    compile_for(family)
-    return cann_simulator.CHIPS[family]
-
-
 @pytest.fixture
 def simulator(simulated_cann, monkeypatch, request):
     """The simulator that this process uses as CANN. The test must not misuse it, or leak."""
     simulator = simulated_cann
     monkeypatch.setenv("ASCEND_HOME_PATH", str(simulator.root))
     simulator.clear()
-    with simulator.settings(chip=chip_for(request)):
+    with simulator.settings(chip=cann_simulator.CHIPS[request.config.option.chip]):
         yield simulator
     _native.close_ascend()
     assert simulator.violations == []

@@ -16,7 +16,6 @@ from .programs import PROGRAMS
 
 @pytest.mark.parametrize("level", [0, 2])
 @pytest.mark.parametrize("device", [0, 1], ids=["our device", "another"])
-@pytest.mark.every_case
 def test_it_finds_its_context_and_its_flags_as_it_left_them(simulator, other_user, device, level):
     with simulator.settings(device_count=2):
         other = other_user(device=device, level=level)

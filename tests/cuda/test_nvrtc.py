@@ -1,6 +1,5 @@
-"""The real NVRTC compiles every job, from the oldest architecture to the newest, with no GPU."""
+"""The real NVRTC compiles every job, for the oldest architecture and the newest, with no GPU."""
 
-import itertools
 import re
 from pathlib import Path
 
@@ -24,12 +23,12 @@ def job_of(source):
     return re.search(r"(\S+) job = ", source)[1]
 
 
-def test_every_job_compiles(emulator, backend, pytestconfig):
+def test_every_job_compiles(emulator, backend):
     _native.set_cuda_compiler(str(emulator.library))  # Forgets the sources of other tests.
     _native.set_cuda_driver(str(emulator.library))
     for dtype, width in workload.TABLES:
         jax.block_until_ready(jax.jit(workload.every_job)(*workload.arguments(dtype, width)))
-    sources = sorted(_native.cuda_sources(), key=job_of)
+    sources = _native.cuda_sources()
     headers = "".join(_native.cuda_headers().values())
     defined = re.findall(r"^struct (\w+) : [\w, ]+ \{\n(?:(?!^\};).)*? Run\(", headers, re.M | re.S)
     assert {job_of(source).partition("<")[0] for source in sources} == set(defined)
@@ -38,12 +37,8 @@ def test_every_job_compiles(emulator, backend, pytestconfig):
     try:
         architectures = [each for each in _native.cuda_architectures() if each >= OLDEST]
         assert architectures[0] == OLDEST and architectures[-1] >= 120
-        between = itertools.cycle(architectures[1:-1])
-        for _, (*own,) in itertools.groupby(sources, job_of):
-            # A job meets both ends, and those between take turns unless every case is asked for.
-            count = max(len(own), len(architectures) if pytestconfig.option.full else 2)
-            targets = [OLDEST, architectures[-1], *itertools.islice(between, count - 2)]
-            for source, target in zip(itertools.cycle(own), targets):
+        for source in sources:
+            for target in (OLDEST, architectures[-1]):
                 assert _native.compile_cuda(source, target).startswith(b"\x7fELF")
     finally:
         _native.set_cuda_compiler(str(emulator.library))

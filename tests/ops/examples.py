@@ -1,7 +1,5 @@
 """Small calls of every op, for the tests of rules that all ops share."""
 
-import re
-
 import numpy as np
 import pytest
 
@@ -82,24 +80,12 @@ EXAMPLES = {
     "aggregate_max": _weighted_max,
 }
 
-# The time that CI has allows each test of these one back end.
-COSTLY = re.compile(r"index_(select|copy)|scatter(_reduce)?|segment_\w+|aggregate\w*")
-
-
-def _case(name, value):
-    return pytest.param(
-        value, id=name, marks=[pytest.mark.one_backend] if COSTLY.fullmatch(name) else []
-    )
-
-
-each_example = pytest.mark.parametrize("draw", [_case(*example) for example in EXAMPLES.items()])
+each_example = pytest.mark.parametrize("draw", EXAMPLES.values(), ids=EXAMPLES)
 
 READS = ["embedding", "gather", "embedding_bag", "index_select"]
 WRITES = ["scatter_add", "index_add", "scatter", "index_copy", "scatter_reduce"]
 SEGMENTED = ["segment_reduce", "segment_softmax", "aggregate"]
-each_indexed_op = pytest.mark.parametrize(
-    "op", [_case(op, op) for op in READS + WRITES + SEGMENTED]
-)
+each_indexed_op = pytest.mark.parametrize("op", READS + WRITES + SEGMENTED)
 
 
 def indexed(op, rng, ids, size=3, dtype=np.float32, **options):

@@ -155,7 +155,6 @@ def test_a_mean_counts_past_the_range_of_its_dtype(backend):
     assert_equal(means((small[:1] + 200, small), (half[:1], half)), [small[:1], half[:1]])
 
 
-@pytest.mark.one_backend
 @each_dtype(DTYPES)
 def test_dtypes(backend, rng, dtype):
     x, src = random_values(rng, (5, 19), dtype), random_values(rng, (11, 19), dtype)

@@ -18,7 +18,6 @@ def test_op_without_jit(rng, draw):
         assert_close(call.library(*call.arrays), call.expected())
 
 
-@pytest.mark.slow
 @each_example
 def test_gradient_without_jit(rng, draw):
     call = draw(rng)
@@ -48,7 +47,6 @@ def loss(table):
     return (ja.embedding(table, [2, 2]) * f32([[1.5, 2]])).sum()
 
 
-@pytest.mark.slow
 def test_sparse_functions_without_jit():
     def over_devices(table):
         gradient = ja.sparse.grad(loss)(jax.lax.pcast(table, "x", to="varying"))

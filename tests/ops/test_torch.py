@@ -18,8 +18,7 @@ from helpers import (
     random_values,
 )
 
-# CI has PyTorch for only one half.
-pytestmark = [pytest.mark.torch, pytest.mark.every_case]
+pytestmark = pytest.mark.torch
 torch = pytest.importorskip("torch")
 functional = torch.nn.functional
 

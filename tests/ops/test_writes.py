@@ -35,7 +35,6 @@ def test_the_last_write_wins_and_only_it_gets_a_gradient(backend, op):
     assert_equal(grads, (f32([0, 0, 100]), f32([0, 0, 0, np.nan, 1])))
 
 
-@pytest.mark.one_backend
 @each_dtype(DTYPES)
 def test_dtypes(backend, rng, dtype):
     x, source = random_values(rng, (5, 37), dtype), random_values(rng, (11, 37), dtype)

@@ -75,7 +75,6 @@ def test_auto_leaves_small_calls_to_xla_and_takes_large_ones(op):
 
 
 @pytest.mark.needs(Promise.KERNELS)
-@pytest.mark.slow
 def test_a_table_past_2_to_the_31_elements(backend):
     rows, width = 2**21 + 2, 1024
     last_row = i32([rows - 1])
@@ -93,7 +92,6 @@ def test_a_table_past_2_to_the_31_elements(backend):
 
 
 @pytest.mark.needs(Promise.KERNELS)
-@pytest.mark.slow
 def test_an_axis_past_2_to_the_31_elements(backend):
     ids = np.uint32([2**31 + 5, 5])
 

@@ -49,7 +49,6 @@ def print_digests_of_sums():
         print_digest(optimizer.__name__, sparse_step(optimizer(0.1), workloads[0].bags()))
 
 
-@pytest.mark.slow
 def test_sums_have_the_same_bits_on_one_core_and_on_all():
     on_one = call_in_new_process(print_digests_of_sums, one_core=True).splitlines()
     assert len(on_one) == 8

@@ -57,13 +57,7 @@ def sharded_type(mesh, shape, dtype, spec):
 
 @each_case
 @pytest.mark.parametrize("kind", ["explicit", "auto", "manual"])
-@pytest.mark.parametrize(
-    "form",
-    [
-        "plain",
-        *(pytest.param(f, marks=pytest.mark.slow) for f in ["second mapped", "others mapped"]),
-    ],
-)
+@pytest.mark.parametrize("form", ["plain", "second mapped", "others mapped"])
 def test_op_lowers_for_cuda_on_a_mesh(name, kind, form):
     """Unmapped, the table's rows and the batch are sharded. Mapped, the mapped axis is."""
     call = CASES[name].call
@@ -205,7 +199,6 @@ print(events.count("cache_hits"), events.count("cache_misses"), float(losses[-1]
 """
 
 
-@pytest.mark.slow
 def test_second_process_hits_the_compilation_cache(tmp_path):
     def run():
         variables = {

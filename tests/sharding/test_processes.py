@@ -4,7 +4,6 @@ import socket
 
 import jax
 import numpy as np
-import pytest
 
 from helpers import assert_close
 from processes import QUICK_COMPILES, finish, start
@@ -18,7 +17,6 @@ def free_port():
         return probe.getsockname()[1]
 
 
-@pytest.mark.slow
 def test_each_process_trains_only_its_own_rows(tmp_path):
     port = free_port()
     settings = QUICK_COMPILES | {"JAX_NUM_CPU_DEVICES": "1", "no_grpc_proxy": LOOPBACK}

@@ -110,7 +110,6 @@ def test_each_outcome_is_dense_or_an_error(backend, seed):
     check(seed)
 
 
-@pytest.mark.slow
 def test_more_seeds(backend):
     for seed in range(6, 24):
         check(seed)

@@ -29,8 +29,6 @@ eqx = pytest.importorskip("equinox", exc_type=ImportError)
 
 from jax_aclnn.equinox import Embedding, EmbeddingBag  # noqa: E402
 
-pytestmark = pytest.mark.every_case  # CI may have Equinox for only one half.
-
 IDS = i32([[4, 1, 1], [0, 2, 4]])
 TABLE = f32(np.arange(15).reshape(5, 3) % 7)
 

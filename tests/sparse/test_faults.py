@@ -51,9 +51,7 @@ def test_small_terms_are_summed_before_they_meet_the_table(backend):
         np.testing.assert_allclose(table[0], 1.00001, rtol=2e-7)
 
 
-@pytest.mark.parametrize(
-    "run", [jax.jit, pytest.param(lambda f: f, marks=pytest.mark.slow)], ids=["jit", "eager"]
-)
+@pytest.mark.parametrize("run", [jax.jit, lambda f: f], ids=["jit", "eager"])
 def test_the_float_leaves_are_the_gradient(backend, run):
     def uses(table):
         scaled = ja.sparse.grad(lambda t: 1024 * ja.embedding_bag(t, [[1, 2]], mode="mean").sum())
@@ -159,7 +157,6 @@ def test_extra_keywords_are_ignored(name):
         assert is_row_grad(jax.eval_shape(update, grad))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("count", "dense"), [(250, True), (1000, False)])
 def test_many_lookups_of_one_table(count, dense):
     def loss(table):
@@ -226,7 +223,6 @@ def test_no_tracer_leaks(name):
         jax.jit(step).trace(W.astype("bfloat16"), i32([[0, 1]]))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", WRAPPED)
 def test_eager_steps_let_go_of_old_tables_and_states(name):
     opt = ja.optim.apply_if_finite(WRAPPED[name](), 3)

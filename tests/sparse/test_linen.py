@@ -19,8 +19,6 @@ nn = pytest.importorskip("flax.linen", exc_type=ImportError)
 
 from jax_aclnn.linen import Embed, EmbedBag  # noqa: E402
 
-pytestmark = pytest.mark.every_case  # CI may have Flax for only one half.
-
 IDS = i32([[4, 1, 1], [0, 2, 4]])
 TABLE = f32(np.arange(15).reshape(5, 3) % 7)
 VARIABLES = {"params": {"embedding": TABLE}}

@@ -31,8 +31,6 @@ nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 from jax_aclnn.nnx import Embed, EmbedBag  # noqa: E402
 
-pytestmark = pytest.mark.every_case  # CI may have Flax for only one half.
-
 IDS = i32([[4, 1, 1], [0, 2, 4]])
 
 each_layer = pytest.mark.parametrize("layer_type", [Embed, EmbedBag])

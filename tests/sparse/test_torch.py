@@ -10,8 +10,7 @@ from helpers import random_ids, random_offsets, random_values
 from .reference_optimizers import train_on_squared_error
 from .training import assert_tracks, optimizer, regression, squared_error, train
 
-# CI has PyTorch for only one half.
-pytestmark = [pytest.mark.torch, pytest.mark.every_case]
+pytestmark = pytest.mark.torch
 torch = pytest.importorskip("torch")
 functional = torch.nn.functional
 

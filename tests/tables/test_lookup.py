@@ -33,7 +33,6 @@ def test_every_kind_of_feature(backend, mode):
     check_with_gradients(Model.of(every_kind(stray=mode != "raise")), mode)
 
 
-@pytest.mark.one_backend
 def test_sparse_gradients_are_the_dense_ones(backend):
     model = Model.of(every_kind(stray=True))
     check_with_gradients(model, "ignore", functools.partial(ja.sparse.grad, strict=True))
@@ -103,7 +102,6 @@ def test_empty(backend, what, grad):
     check_with_gradients(Model.of(EMPTY[what]), grad=grad)
 
 
-@pytest.mark.one_backend
 @pytest.mark.parametrize("in_axes", [(None, 0), (0, None), (0, 0)], ids=str)
 def test_vmap(backend, in_axes):
     first = Model.of(few_kinds())
@@ -121,7 +119,6 @@ def test_vmap(backend, in_axes):
 
 
 @pytest.mark.x64
-@pytest.mark.one_backend
 def test_64_bits(backend):
     ids = np.int64([[2**32 + 1, 2], [-(2**40), 1]])
     ragged = ja.Ragged(

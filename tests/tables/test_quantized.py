@@ -172,7 +172,6 @@ def lookups(ops, table, ids, offsets, weights):
 
 
 @pytest.mark.parametrize(("bits", "width"), [(8, 1), (4, 6), (4, 262), (8, 131), (8, 64), (4, 64)])
-@pytest.mark.one_backend
 def test_lookups_read_the_values_that_the_bytes_stand_for(backend, rng, bits, width):
     q, values = packed(rng, 6, width, bits)
     args = random_ids(rng, (8, 5), 6, stray=True), i32([0, 0, 1, 9, 37]), random_values(rng, 40)

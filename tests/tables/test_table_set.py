@@ -132,7 +132,6 @@ def test_a_step_of_any_optimizer_holds_nothing_the_size_of_a_table(backend):
     assert memory.output_size_in_bytes - memory.alias_size_in_bytes < rows
 
 
-@pytest.mark.one_backend
 def test_a_step_of_each_optimizer(backend):
     kinds = every_kind()
     tables = {name: TABLES[name] for name in "abc"}
