@@ -1,9 +1,9 @@
-"""Small training runs, and the script that stored them with release 0.1.0.
+"""Small training runs, and the script that stores them with the installed release.
 
     cd tests && python -m compatibility.checkpoints NEW_FOLDER
 
 Stored files stand for users' checkpoints, so they are never written again. A later release that
-stores something new adds a folder.
+stores something new adds a folder. Commit 05de0ce wrote `0.1.0/`, and commit 27fc843 `27fc843/`.
 """
 
 import pickle
@@ -14,18 +14,38 @@ import flax.serialization
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 import jax_aclnn as ja
 
-OPTIMIZERS = ["sgd", "adagrad", "rowwise_adagrad", "lazy_adam"]
-LAYERS = ["Embed", "EmbedBag"]
+PLAIN = ["sgd", "adagrad", "rowwise_adagrad", "lazy_adam"]
+COMPOSED = {
+    "weight_decay": lambda: ja.optim.lazy_adam(0.25, weight_decay=0.125),
+    "lazy": lambda: ja.optim.lazy(optax.sgd(0.125, momentum=0.5)),
+    "apply_if_finite": lambda: ja.optim.apply_if_finite(optimizer("rowwise_adagrad"), 3),
+    "clipped": lambda: optax.chain(ja.optim.clip_by_global_norm(1.0), optimizer("adagrad")),
+    # This stores the settings whose defaults are Python numbers, so those must stay the same ones.
+    **{
+        f"injected_{name}": lambda name=name: optax.inject_hyperparams(
+            getattr(ja.optim, name), hyperparam_dtype="float32"
+        )(0.125)
+        for name in PLAIN
+    },
+}
+# What each folder holds.
+OPTIMIZERS = {"0.1.0": PLAIN, "27fc843": [*PLAIN, *COMPOSED]}
+LAYERS = {"0.1.0": ["Embed", "EmbedBag"], "27fc843": ["Embed", "EmbedBag", "EmbedTables"]}
+LATEST = "27fc843"
+
 # The last batch names a row that is new, and rows whose state comes from each earlier step.
 *EARLIER, LAST = np.array([[[0, 1], [1, 2]], [[2, 3], [3, 3]], [[0, 2], [4, 3]]], np.int32)
 TABLE = np.linspace(-1, 2, 18, dtype=np.float32).reshape(6, 3)
 
 
 def optimizer(name):
-    """Its rate follows a schedule, so that even SGD needs its stored count."""
+    if name in COMPOSED:
+        return COMPOSED[name]()
+    # The rate follows a schedule, so that even SGD needs its stored count.
     return getattr(ja.optim, name)(lambda count: 0.25 / (1 + count))
 
 
@@ -40,8 +60,17 @@ def step(name, run, ids):
         half = ja.embedding(params["bfloat16"], ids).astype(np.float32)
         return jnp.sum((ja.embedding(params["float32"], ids) - params["bias"]) ** 2 + half**2)
 
-    updates, state = optimizer(name).update(ja.sparse.grad(loss)(run["params"]), run["state"])
+    grads = ja.sparse.grad(loss)(run["params"])
+    # The first release's programs did not pass the parameters.
+    params = [run["params"]] if name in COMPOSED else []
+    updates, state = optimizer(name).update(grads, run["state"], *params)
     return {"params": ja.optim.apply_updates(run["params"], updates), "state": state}
+
+
+def table_set():
+    tables = {"item": ja.Table(*TABLE.shape), "tag": ja.Table(5, 3)}
+    features = {"clicked": ja.Feature("item", "sqrtn"), "tags": ja.Feature("tag", None)}
+    return ja.TableSet(tables, features, row_multiple=4)
 
 
 def new_layer(name):
@@ -50,9 +79,11 @@ def new_layer(name):
 
     import jax_aclnn.nnx
 
-    layer = getattr(jax_aclnn.nnx, name)(
-        *TABLE.shape, padding_idx=1, embedding_init=lambda *_: jnp.array(TABLE), rngs=nnx.Rngs(0)
-    )
+    if name == "EmbedTables":
+        layer = jax_aclnn.nnx.EmbedTables(table_set(), rngs=nnx.Rngs(0))
+    else:
+        options = {"padding_idx": 1, "embedding_init": lambda *_: jnp.array(TABLE)}
+        layer = getattr(jax_aclnn.nnx, name)(*TABLE.shape, **options, rngs=nnx.Rngs(0))
     rule = optimizer("lazy_adam" if name == "Embed" else "rowwise_adagrad")
     return nnx.Dict(layer=layer, optimizer=nnx.Optimizer(layer, rule, wrt=nnx.Param))
 
@@ -60,12 +91,59 @@ def new_layer(name):
 def step_layer(run, ids):
     from flax import nnx
 
+    def loss(layer):
+        inputs = {"clicked": ids, "tags": ids} if hasattr(layer, "tables") else ids
+        return sum(jnp.sum(rows**2) for rows in jax.tree.leaves(layer(inputs)))
+
     @nnx.jit
     def step(run, ids):
-        grads = ja.sparse.grad(lambda layer: jnp.sum(layer(ids) ** 2))(run.layer)
-        run.optimizer.update(run.layer, grads)
+        run.optimizer.update(run.layer, ja.sparse.grad(loss)(run.layer))
 
     step(run, ids)
+
+
+def equinox_layers(weight):
+    import jax_aclnn.equinox
+
+    return {
+        "Embedding": jax_aclnn.equinox.Embedding(weight=weight, padding_idx=1),
+        "EmbeddingBag": jax_aclnn.equinox.EmbeddingBag(weight=weight, mode="sum", padding_idx=1),
+    }
+
+
+def linen_layers():
+    import jax_aclnn.linen
+
+    options = {"padding_idx": 1, "embedding_init": lambda *_: jnp.array(TABLE)}
+    return {
+        "Embed": jax_aclnn.linen.Embed(*TABLE.shape, **options),
+        "EmbedBag": jax_aclnn.linen.EmbedBag(*TABLE.shape, mode="sum", **options),
+    }
+
+
+def write_objects(folder):
+    """All that is not part of a training run."""
+    import equinox as eqx
+
+    def store(name, tree):
+        (folder / f"{name}.pickle").write_bytes(pickle.dumps(jax.device_get(tree)))
+
+    tables = table_set()
+    params = tables.pack({"item": TABLE, "tag": -TABLE[:5]})
+    batch = {"clicked": ja.Ragged(np.int32([5, 0, 2]), np.int32([0, 1, 3])), "tags": LAST}
+    store("tables", {"tables": tables, "params": params, "batch": batch})
+    store("quantized", {bits: ja.quantize(TABLE.reshape(3, 6), bits) for bits in (8, 4)})
+    store(
+        "row_grads",
+        {
+            dtype: ja.sparse.RowGrad.from_rows([4, 1, 4, -1], TABLE[:4].astype(dtype), TABLE.shape)
+            for dtype in ("float32", "bfloat16")
+        },
+    )
+    store("equinox", equinox_layers(TABLE))
+    eqx.tree_serialise_leaves(folder / "equinox.eqx", equinox_layers(TABLE))
+    variables = {name: each.init(jax.random.key(0), LAST) for name, each in linen_layers().items()}
+    (folder / "linen.msgpack").write_bytes(flax.serialization.to_bytes(variables))
 
 
 def by_path(tree):
@@ -79,12 +157,12 @@ def write(folder):
     from flax import nnx
 
     runs, states, layers, following = {}, {}, {}, {}
-    for name in OPTIMIZERS:
+    for name in OPTIMIZERS[LATEST]:
         runs[name] = new_run(name)
         for ids in EARLIER:
             runs[name] = step(name, runs[name], ids)
         following[name] = by_path(step(name, runs[name], LAST))
-    for name in LAYERS:
+    for name in LAYERS[LATEST]:
         run = new_layer(name)
         for ids in EARLIER:
             step_layer(run, ids)
@@ -93,6 +171,7 @@ def write(folder):
         following[name] = by_path(nnx.to_pure_dict(nnx.state(run)))
 
     folder.mkdir()
+    write_objects(folder)
     # Pickles of JAX's own arrays would test JAX's private names, and not ours.
     runs, states, layers = jax.device_get((runs, states, layers))
     pure = {name: nnx.to_pure_dict(state) for name, state in states.items()}

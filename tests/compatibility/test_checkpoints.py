@@ -1,4 +1,4 @@
-"""Training resumes from the files that release 0.1.0 wrote, and takes the step that it took."""
+"""Training resumes from the files that earlier releases wrote, and takes the same next step."""
 
 import pickle
 import shutil
@@ -15,29 +15,33 @@ from helpers import assert_close
 from . import checkpoints
 from .checkpoints import LAST, LAYERS, OPTIMIZERS
 
-STORED = Path(__file__).with_name("0.1.0")
-
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")
 
 
-def from_pickle(kind, target, scratch):
-    return pickle.loads((STORED / f"{kind}.pickle").read_bytes())
+def from_pickle(stored, kind, target, scratch):
+    return pickle.loads((stored / f"{kind}.pickle").read_bytes())
 
 
-def from_flax(kind, target, scratch):
-    return flax.serialization.from_bytes(target, (STORED / f"{kind}.msgpack").read_bytes())
+def from_flax(stored, kind, target, scratch):
+    return flax.serialization.from_bytes(target, (stored / f"{kind}.msgpack").read_bytes())
 
 
-def from_orbax(kind, target, scratch):
+def from_orbax(stored, kind, target, scratch):
     import orbax.checkpoint as ocp
 
     # Orbax may write beside what it reads.
-    copy = shutil.copytree(STORED / f"{kind}.orbax", scratch / kind)
+    copy = shutil.copytree(stored / f"{kind}.orbax", scratch / kind)
     with ocp.StandardCheckpointer() as checkpointer:
         return checkpointer.restore(copy, jax.device_get(target))
 
 
 each_format = pytest.mark.parametrize("load", [from_pickle, from_flax, from_orbax])
+
+
+@pytest.fixture(params=OPTIMIZERS)
+def stored(request):
+    """The folder of one release."""
+    return Path(__file__).with_name(request.param)
 
 
 @pytest.fixture
@@ -49,9 +53,9 @@ def types(tree):
     return jax.tree.map(lambda x: (x.shape, x.dtype), tree)
 
 
-def assert_is_the_next_step(name, tree):
-    with np.load(STORED / "next_step.npz") as stored:
-        expected = {k.removeprefix(name): x for k, x in stored.items() if k.startswith(f"{name}[")}
+def assert_is_the_next_step(stored, name, tree):
+    with np.load(stored / "next_step.npz") as arrays:
+        expected = {k.removeprefix(name): x for k, x in arrays.items() if k.startswith(f"{name}[")}
     paths = list(checkpoints.by_path(tree))
     assert sorted(paths) == sorted(expected)
     for path, leaf in zip(paths, jax.tree.leaves(tree), strict=True):
@@ -59,31 +63,31 @@ def assert_is_the_next_step(name, tree):
 
 
 @each_format
-def test_optimizers_resume(backend, load, tmp_path):
-    fresh = {name: checkpoints.new_run(name) for name in OPTIMIZERS}
-    restored = load("optimizers", fresh, tmp_path)
+def test_optimizers_resume(backend, stored, load, tmp_path):
+    fresh = {name: checkpoints.new_run(name) for name in OPTIMIZERS[stored.name]}
+    restored = load(stored, "optimizers", fresh, tmp_path)
     assert jax.tree.structure(restored) == jax.tree.structure(fresh)
     assert types(restored) == types(fresh)
     for name, run in restored.items():
-        assert_is_the_next_step(name, checkpoints.step(name, run, LAST))
+        assert_is_the_next_step(stored, name, checkpoints.step(name, run, LAST))
 
 
 @each_format
-def test_layers_and_their_optimizers_resume(nnx, load, tmp_path):
-    runs = {name: checkpoints.new_layer(name) for name in LAYERS}
+def test_layers_and_their_optimizers_resume(nnx, stored, load, tmp_path):
+    runs = {name: checkpoints.new_layer(name) for name in LAYERS[stored.name]}
     fresh = {name: nnx.to_pure_dict(nnx.state(run)) for name, run in runs.items()}
-    restored = load("layers", fresh, tmp_path)
+    restored = load(stored, "layers", fresh, tmp_path)
     assert types(restored) == types(fresh)
     for name, run in runs.items():
         nnx.update(run, restored[name])
         checkpoints.step_layer(run, LAST)
-        assert_is_the_next_step(name, nnx.to_pure_dict(nnx.state(run)))
+        assert_is_the_next_step(stored, name, nnx.to_pure_dict(nnx.state(run)))
 
 
-def test_layers_that_were_pickled_whole_still_look_up(nnx):
+def test_layers_that_were_pickled_whole_still_look_up(nnx, stored):
     """They lack any attribute that `__init__` has gained since."""
-    layers, stored = (from_pickle(kind, None, None) for kind in ("layer_objects", "layers"))
-    rows, bags = (stored[name]["layer"]["embedding"] for name in LAYERS)
+    layers, states = (from_pickle(stored, kind, None, None) for kind in ("layer_objects", "layers"))
+    rows, bags = (states[name]["layer"]["embedding"] for name in ("Embed", "EmbedBag"))
     ids = checkpoints.EARLIER[0]
     assert_close(layers["Embed"](ids), rows[ids])
     assert_close(layers["EmbedBag"](ids), reference.embedding_bag(bags, ids, padding_idx=1))

@@ -1,4 +1,4 @@
-"""The public names of release 0.1.0. Later ones may add names, and arguments that have defaults."""
+"""The released public names. A later release may add names, and arguments that have defaults."""
 
 import importlib
 import inspect
@@ -10,7 +10,8 @@ import pytest
 import jax_aclnn as ja
 from jax_aclnn import _native
 
-RELEASED = {
+# As commit 05de0ce had them.
+FIRST = {
     "backend": "name",
     "embedding": "weight, indices, *, padding_idx=None, out_of_range='raise'",
     "embedding_bag": (
@@ -45,7 +46,8 @@ RELEASED = {
     ),
     "nnx.EmbedBag.__call__": "self, inputs, offsets=None, *, per_sample_weights=None",
 }
-RELEASED |= {  # Since 0.1.0.
+# The names that commit 27fc843 had added, and those that had gained arguments.
+SECOND = {
     "aggregate": (
         "x, senders, receivers, num_nodes, *, weights=None, reduce='sum', out_of_range='raise'"
     ),
@@ -68,13 +70,58 @@ RELEASED |= {  # Since 0.1.0.
     "QuantizedTable.from_packed": "data, bits",
     "nnx.EmbedTables.__init__": "self, tables, *, out_of_range='raise', rngs",
     "nnx.EmbedTables.__call__": "self, features",
+    "QuantizedTable": "data, bits",
+    "sparse.grad": "fun, argnums=0, has_aux=False, *, strict=False",
+    "sparse.value_and_grad": "fun, argnums=0, has_aux=False, *, strict=False",
+    "sparse.all_finite": "tree",
+    "sparse.global_norm": "tree",
+    "sparse.pmean": "tree, axis_name",
+    "sparse.psum": "tree, axis_name",
+    "sparse.sum": "tree",
+    "sparse.RowGrad.astype": "self, dtype",
+    "sparse.RowGrad.from_rows": "indices, values, shape",
+    "optim.adagrad": "learning_rate, *, initial_accumulator_value=0.0, eps=1e-10, weight_decay=0",
+    "optim.apply_if_finite": "optimizer, max_consecutive_errors",
+    "optim.apply_updates": "params, updates, *, key=None",
+    "optim.lazy": "transformation",
+    "optim.lazy_adam": "learning_rate, *, b1=0.9, b2=0.999, eps=1e-8, weight_decay=0",
+    "optim.rowwise_adagrad": (
+        "learning_rate, *, eps=1e-8, initial_accumulator_value=0, weight_decay=0"
+    ),
+    "optim.sgd": "learning_rate, *, weight_decay=0",
+    "equinox.Embedding.__init__": (
+        "self, num_embeddings=None, embedding_size=None, weight=None, dtype=None, *, key=None, "
+        "padding_idx=None, out_of_range='raise'"
+    ),
+    "equinox.Embedding.__call__": "self, x, *, key=None",
+    "equinox.EmbeddingBag.__init__": (
+        "self, num_embeddings=None, embedding_size=None, weight=None, dtype=None, *, key=None, "
+        "mode='mean', include_last_offset=False, padding_idx=None, out_of_range='raise'"
+    ),
+    "equinox.EmbeddingBag.__call__": "self, x, offsets=None, *, per_sample_weights=None, key=None",
+    "linen.Embed.__call__": "self, inputs",
+    "linen.Embed.attend": "self, query",
+    "linen.EmbedBag.__call__": "self, inputs, offsets=None, *, per_sample_weights=None",
 }
+RELEASED = [*FIRST.items(), *SECOND.items()]
+# The fields that each Linen layer has after those of Flax's own Embed.
+LINEN_FIELDS = {
+    "Embed": {"padding_idx": None, "out_of_range": "raise"},
+    "EmbedBag": {
+        "mode": "mean",
+        "include_last_offset": False,
+        "padding_idx": None,
+        "out_of_range": "raise",
+    },
+}
+LIBRARIES = {"nnx": "flax.nnx", "linen": "flax.linen", "equinox": "equinox"}
 CUSTOM_CALLS = """
     embedding index_add gather scatter_add lerp lerp_inplace split concatenate embedding_bag
     embedding_bag_backward embedding_bag_dots check_index report after sparse_add sparse_step
     embedding_ascend index_add_ascend gather_ascend scatter_add_ascend lerp_ascend
     lerp_inplace_ascend split_ascend concatenate_ascend
     index_copy scatter sort_segments edge_reduce edge_dots segment_softmax quantized_bag
+    embedding_bag_ascend index_copy_ascend scatter_ascend
 """
 
 
@@ -116,16 +163,33 @@ def test_which_changes_are_allowed(later, allowed):
     assert still_takes(with_parameters(later), "a, b=1, *, c=2") == allowed
 
 
-@pytest.mark.parametrize("path", RELEASED)
-def test_signature(path):
-    if path.startswith("nnx."):
-        pytest.importorskip("flax.nnx", exc_type=ImportError)
-        importlib.import_module("jax_aclnn.nnx")
-    found = ja
-    for name in path.split("."):
-        assert not inspect.ismodule(found) or name in found.__all__ or name == "nnx"
+def public(path):
+    """The object of that name, which its module must export."""
+    found, names = ja, path.split(".")
+    if names[0] in LIBRARIES:
+        pytest.importorskip(LIBRARIES[names[0]], exc_type=ImportError)
+        found = importlib.import_module(f"jax_aclnn.{names.pop(0)}")
+    for name in names:
+        assert not inspect.ismodule(found) or name in found.__all__
         found = getattr(found, name)
-    assert still_takes(found, RELEASED[path]), inspect.signature(found)
+    return found
+
+
+@pytest.mark.parametrize(("path", "released"), RELEASED, ids=[path for path, _ in RELEASED])
+def test_signature(path, released):
+    assert still_takes(public(path), released), inspect.signature(public(path))
+
+
+@pytest.mark.parametrize("name", LINEN_FIELDS)
+def test_the_fields_of_a_linen_layer(name):
+    def fields(layer):
+        parameters = inspect.signature(layer).parameters.values()
+        return [(p.name, p.default) for p in parameters if p.name not in ("parent", "name")]
+
+    now = fields(public(f"linen.{name}"))
+    released = [*fields(importlib.import_module("flax.linen").Embed), *LINEN_FIELDS[name].items()]
+    assert now[: len(released)] == released
+    assert all(default is not Parameter.empty for _, default in now[len(released) :])
 
 
 @pytest.mark.parametrize(
