@@ -85,18 +85,61 @@ def _converting(op: str, name: str, x: ArrayInput) -> Iterator[None]:
         if isinstance(error, RuntimeError) and not foreign:
             raise
         remedy = " Convert it with jnp.from_dlpack, on a detached tensor." if foreign else ""
+        if isinstance(error, OverflowError) and not _has_x64():
+            remedy = " Integers of 64 bits need jax_enable_x64."
         kind = ValueError if isinstance(error, ValueError | OverflowError) else TypeError
         raise kind(f"{op}: {name} cannot be made an array: {error}.{remedy}") from None
 
 
+def _has_x64() -> bool:
+    return jax.dtypes.canonicalize_dtype(int).itemsize == 8
+
+
 def as_array(op: str, name: str, x: ArrayInput, dtype: Any = None) -> Array:
+    """Converts values. An integer that JAX would truncate to 32 bits is an error."""
     if dtype is None and isinstance(x, Array):
         return x
     x = _plain(op, name, x)
+    array = _converted(op, name, x, dtype)
+    if array.dtype.kind in "iu" and not _has_x64():
+        for leaf in jax.tree.leaves(x):
+            # JAX itself refuses a Python int that is too large.
+            if not (isinstance(leaf, Array | int) or hasattr(leaf, "__jax_array__")):
+                host = np.asarray(leaf)
+                if not _fits(host):
+                    raise _truncation(op, name, host, "Convert the values in NumPy first")
+    return array
+
+
+def _converted(op: str, name: str, x: ArrayInput, dtype: Any = None) -> Array:
     with _converting(op, name, x):
         if isinstance(x, np.ndarray) and not x.dtype.isnative:
             x = x.astype(x.dtype.newbyteorder("="))
         return jnp.asarray(x, dtype)
+
+
+def _limits(host: np.ndarray) -> np.iinfo:
+    """The limits of the dtype that JAX will give these integers."""
+    return np.iinfo(jax.dtypes.canonicalize_dtype(host.dtype.newbyteorder("=")))
+
+
+def _fits(host: np.ndarray) -> bool:
+    """Whether JAX will keep every integer of `host` as it is."""
+    if host.dtype.kind not in "iu" or host.size == 0:
+        return True
+    limits = _limits(host)
+    if limits.bits == 8 * host.itemsize:
+        return True
+    return bool(limits.min <= host.min() and host.max() <= limits.max)
+
+
+def _truncation(op: str, name: str, host: np.ndarray, remedy: str) -> ValueError:
+    limits = _limits(host)
+    position = tuple(np.argwhere((host < limits.min) | (host > limits.max))[0].tolist())
+    return ValueError(
+        f"{op}: {name} holds {host[position]} at position {position}, which JAX would truncate to "
+        f"{limits.dtype}. {remedy}, or turn on jax_enable_x64."
+    )
 
 
 def adapts(x: ArrayInput) -> bool:
@@ -178,22 +221,11 @@ def as_indices(op: str, name: str, ids: ArrayInput, mode: str = "raise", bound: 
         return as_array(op, name, ids)
     with _converting(op, name, ids):
         host = np.asarray(ids, np.int32 if adapts(ids) and np.size(ids) == 0 else None)
-    if host.dtype.kind in "iu" and host.size:
-        host = _narrowed(op, name, host, mode, bound)
-    return as_array(op, name, host)
-
-
-def _narrowed(op: str, name: str, ids: np.ndarray, mode: str, bound: int) -> np.ndarray:
-    limits = np.iinfo(jax.dtypes.canonicalize_dtype(ids.dtype.newbyteorder("=")))
-    if limits.bits == 8 * ids.itemsize or (limits.min <= ids.min() and ids.max() <= limits.max):
-        return ids
-    if ids.dtype.kind == "u" and mode != "raise" and 0 < bound <= limits.max:
-        return ids % bound if mode == "wrap" else np.minimum(ids, bound)
-    position = tuple(np.argwhere((ids < limits.min) | (ids > limits.max))[0].tolist())
-    raise ValueError(
-        f"{op}: {name} holds {ids[position]} at position {position}, which JAX would truncate to "
-        f"{limits.dtype}. Reduce the ids in NumPy first, or turn on jax_enable_x64."
-    )
+    if not _fits(host):
+        if host.dtype.kind != "u" or mode == "raise" or not 0 < bound <= _limits(host).max:
+            raise _truncation(op, name, host, "Reduce the ids in NumPy first")
+        host = host % bound if mode == "wrap" else np.minimum(host, bound)
+    return _converted(op, name, host)
 
 
 def check_out_of_range(op: str, mode: Any) -> None:
@@ -209,7 +241,7 @@ def as_kernel_integers(op: str, name: str, ids: Array) -> Array:
 def prepare_ids(op: str, name: str, ids: Array, mode: str, bound: int) -> tuple[Array, bool]:
     """Ids of 32 or 64 bits, and whether a bad one is an error. Wrapped ids need no check."""
     ids = as_kernel_integers(op, name, ids)
-    if exceeds(bound, ids.dtype) and jax.dtypes.canonicalize_dtype(int).itemsize == 8:
+    if exceeds(bound, ids.dtype) and _has_x64():
         ids = ids.astype("int64")
     if mode != "wrap" or bound == 0:
         return ids, mode != "ignore"
