@@ -70,12 +70,16 @@ def _reduce_rows(table, ids, rows, reduce, include_self):
     if not include_self:  # An extreme may start from any of its terms.
         table[ids] = {"sum": 0, "mean": 0, "prod": 1}.get(reduce, rows)
     ufunc = {"max": np.maximum, "min": np.minimum, "prod": np.multiply}.get(reduce, np.add)
+    counts = np.maximum(np.bincount(ids, minlength=len(table)) + include_self, 1)
+    if reduce == "mean" and table.dtype.kind in "iu":
+        totals = table.astype(object)  # Python's integers do not overflow.
+        np.add.at(totals, ids, rows.astype(object))
+        table.T[...] = totals.T // counts.astype(object)
+        return table
     with np.errstate(invalid="ignore"):
         _update_rows(ufunc, table, ids, rows)
     if reduce == "mean":
-        counts = np.maximum(np.bincount(ids, minlength=len(table)) + include_self, 1)
-        divide = np.floor_divide if table.dtype.kind in "iu" else np.divide
-        table.T[...] = divide(table.T, counts.astype(table.dtype))
+        table.T[...] = table.T / counts.astype(table.dtype)
     return table
 
 

@@ -131,6 +131,9 @@ class Plan:
         """This device's part of the sum of all the partial results."""
         if not self.summed_axes:
             return partial
+        if partial.dtype == bool:  # The sum of bools is their OR.
+            counter = np.min_scalar_type(lax.axis_size(self.summed_axes))
+            return self.total(partial.astype(counter)) != 0
         if self._scattered is None:
             return lax.psum(partial, self.summed_axes)
         axis = self._signature.results[0].labels.index(self._scattered)

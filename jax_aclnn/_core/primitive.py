@@ -15,7 +15,7 @@ from jax.interpreters import ad, batching, mlir, xla
 from jax_aclnn._core import lowering
 from jax_aclnn._core.arrays import mesh_in_context, mesh_of, shard_as, vary_alike
 from jax_aclnn._core.backend import TARGET_PREFIX, Backend, Call
-from jax_aclnn._core.partition import Plan, Signature, result_types
+from jax_aclnn._core.partition import INDEXED, Plan, Signature, result_types
 from jax_aclnn._core.site import Site
 
 Names = tuple[str, ...]
@@ -190,8 +190,16 @@ class Primitive(Generic[X, P]):
         return result
 
     def on_shard(self, plan: Plan, run: Dispatch, x: X, p: P) -> Results:
-        """One device's part of the result, from its parts of the operands."""
-        return run(self, x, p)
+        """One device's part of the result, from its parts of the operands.
+
+        If a label that the result lacks is sharded, this sums the devices' partial results.
+        """
+        if plan.axes_of(INDEXED):
+            raise NotImplementedError(
+                f"{p.op}: the table is sharded by rows, so {type(self).__name__} must derive from "
+                "Indexed, or shift its ids in its own on_shard"
+            )
+        return jax.tree.map(plan.total, run(self, x, p))
 
     def lower(self, site: Site, x: X, p: P) -> Results:
         """The result, as the compiled program computes it."""

@@ -202,7 +202,7 @@ class EmbeddingBag(OnBags[Bags]):
             # The kernel would round each device's part.
             bags = membership(indexed.on_own_rows(plan, x, p), p)
             return plan.total(bags.sum(_rows(x, bags, p), x.weights, None)).astype(x.table.dtype)
-        return indexed.read_on_shard(self, plan, run, x, p)
+        return super().on_shard(plan, run, x, p)
 
     def _maximum_over_devices(self, plan: Plan, run: Dispatch, x: Bags, p: BagParams) -> Array:
         axes = plan.axes_of(INDEXED)
@@ -255,6 +255,7 @@ class EmbeddingBagBackward(OnBags[PooledBags]):
 
     name = "embedding_bag_backward"
     operands = PooledBags
+    addend = "pooled"
 
     def signature(self, x: PooledBags, p: BagParams) -> Signature:
         names = _labels(x, p)
@@ -281,7 +282,7 @@ class EmbeddingBagBackward(OnBags[PooledBags]):
         return self(batch.all_stacked(), p.but(axis=p.axis + 1)), 0
 
     def on_shard(self, plan: Plan, run: Dispatch, x: PooledBags, p: BagParams) -> Array:
-        return indexed.add_on_shard(self, plan, run, *_for_row_shards(plan, x, p), addend="pooled")
+        return super().on_shard(plan, run, *_for_row_shards(plan, x, p))
 
 
 class EmbeddingBagDots(OnBags[PooledBags]):
@@ -313,7 +314,7 @@ class EmbeddingBagDots(OnBags[PooledBags]):
         return _read_under_vmap(self, batch, p)
 
     def on_shard(self, plan: Plan, run: Dispatch, x: PooledBags, p: BagParams) -> Array:
-        return indexed.read_on_shard(self, plan, run, *_for_row_shards(plan, x, p))
+        return super().on_shard(plan, run, *_for_row_shards(plan, x, p))
 
 
 bag_p, bag_backward_p, bag_dots_p = EmbeddingBag(), EmbeddingBagBackward(), EmbeddingBagDots()

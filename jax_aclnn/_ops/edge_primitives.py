@@ -19,8 +19,8 @@ from jax import Array, lax
 
 from jax_aclnn._core.bounds import checked_ids, fill_where, in_range, skipping
 from jax_aclnn._core.dtypes import widened
-from jax_aclnn._core.partition import Labels, Plan, Result, Signature, labels
-from jax_aclnn._core.primitive import Batch, Dispatch, Operands, Params, Primitive, Tangents
+from jax_aclnn._core.partition import Labels, Result, Signature, labels
+from jax_aclnn._core.primitive import Batch, Operands, Params, Primitive, Tangents
 from jax_aclnn._ops import portable
 from jax_aclnn._ops.embedding_primitives import RowParams, as_scatter, embedding_p, index_add_p
 from jax_aclnn._ops.indexed import Read, Write
@@ -189,9 +189,6 @@ class EdgeReduce(OnEdges):
         counts = index_add_p(Write(zeros, x.receivers, bad), p.for_rows())
         return [fill_where(counts > 0, result[0]), *result[1:]]
 
-    def on_shard(self, plan: Plan, run: Dispatch, x: Edges, p: EdgeParams) -> list[Array]:
-        return [plan.total(partial) for partial in run(self, x, p)]
-
 
 class EdgeDots(OnEdges):
     """For each edge and head, its sender's row times its receiver's pooled row. All are widened."""
@@ -220,9 +217,6 @@ class EdgeDots(OnEdges):
         if "rows" in linear:
             return {"rows": _reversed(weighted, p, x.pooled)}
         return {"pooled": edge_reduce_p(weighted, p)[0]}
-
-    def on_shard(self, plan: Plan, run: Dispatch, x: Edges, p: EdgeParams) -> Array:
-        return plan.total(run(self, x, p))
 
 
 edge_reduce_p, edge_dots_p = EdgeReduce(), EdgeDots()

@@ -17,13 +17,12 @@ from jax_aclnn._core.bounds import skipping
 from jax_aclnn._core.partition import (
     INDEXED,
     Labels,
-    Plan,
     Result,
     Signature,
     labels,
     unless_broadcast,
 )
-from jax_aclnn._core.primitive import Batch, Dispatch, Tangents
+from jax_aclnn._core.primitive import Batch, Tangents
 from jax_aclnn._core.site import Site
 from jax_aclnn._core.workarounds import on_bits, shard_like
 from jax_aclnn._ops import indexed, portable
@@ -118,9 +117,6 @@ class Embedding(Indexed[Read, RowParams]):
     def marked(self, result: Array, x: Read, p: RowParams) -> Array:
         return indexed.mark_bad_reads(result, x, p)
 
-    def on_shard(self, plan: Plan, run: Dispatch, x: Read, p: RowParams) -> Array:
-        return indexed.read_on_shard(self, plan, run, x, p)
-
 
 class IndexAdd(Indexed[Write, RowParams]):
     """The values for a half table may be float32."""
@@ -150,9 +146,6 @@ class IndexAdd(Indexed[Write, RowParams]):
 
     def batch(self, batch: Batch[Write], x: Write, p: RowParams) -> tuple[Array, int]:
         return self(*_write_under_vmap(batch, p)), 0
-
-    def on_shard(self, plan: Plan, run: Dispatch, x: Write, p: RowParams) -> Array:
-        return indexed.add_on_shard(self, plan, run, x, p)
 
     def lower(self, site: Site, x: Write, p: RowParams) -> Array:
         return super().lower(site, x, indexed.for_destination(site, p))
@@ -199,9 +192,6 @@ class IndexCopy(Indexed[Write, RowParams]):
 
     def batch(self, batch: Batch[Write], x: Write, p: RowParams) -> tuple[Array, int]:
         return self(*_write_under_vmap(batch, p)), 0
-
-    def on_shard(self, plan: Plan, run: Dispatch, x: Write, p: RowParams) -> Array:
-        return run(self, indexed.on_own_rows(plan, x, p), p)
 
     def lower(self, site: Site, x: Write, p: RowParams) -> Array:
         return super().lower(site, x, indexed.for_destination(site, p))

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_aclnn._core.arrays import zeros_like
-from jax_aclnn._core.partition import INDEXED, Labels, Plan, Result, Signature, unless_broadcast
-from jax_aclnn._core.primitive import Batch, Dispatch, Tangents
+from jax_aclnn._core.partition import INDEXED, Labels, Result, Signature, unless_broadcast
+from jax_aclnn._core.primitive import Batch, Tangents
 from jax_aclnn._core.site import Site
 from jax_aclnn._ops import indexed, portable
 from jax_aclnn._ops.indexed import Indexed, IndexParams, Read, Write
@@ -103,9 +103,6 @@ class Gather(Indexed[Read, ElementParams]):
     def marked(self, result: Array, x: Read, p: ElementParams) -> Array:
         return indexed.mark_bad_reads(result, x, p)
 
-    def on_shard(self, plan: Plan, run: Dispatch, x: Read, p: ElementParams) -> Array:
-        return indexed.read_on_shard(self, plan, run, x, p)
-
 
 class ScatterAdd(Indexed[Write, ElementParams]):
     name = "scatter_add"
@@ -136,9 +133,6 @@ class ScatterAdd(Indexed[Write, ElementParams]):
     def batch(self, batch: Batch[Write], x: Write, p: ElementParams) -> tuple[Array, int]:
         x = Write(batch.stacked("table"), batch.broadcastable("ids"), batch.stacked("values"))
         return self(x, p.under_vmap()), 0
-
-    def on_shard(self, plan: Plan, run: Dispatch, x: Write, p: ElementParams) -> Array:
-        return indexed.add_on_shard(self, plan, run, x, p)
 
     def lower(self, site: Site, x: Write, p: ElementParams) -> Array:
         return super().lower(site, x, indexed.for_destination(site, p))

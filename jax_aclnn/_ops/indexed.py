@@ -1,10 +1,10 @@
 """What the primitives that take ids share: bad ids, and tables that are sharded by rows."""
 
 import dataclasses
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
+import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jax_aclnn._core.arrays import zeros_like
@@ -12,7 +12,7 @@ from jax_aclnn._core.backend import Call
 from jax_aclnn._core.bounds import checked_ids, fill_where, in_range
 from jax_aclnn._core.dtypes import widened
 from jax_aclnn._core.partition import Plan
-from jax_aclnn._core.primitive import Dispatch, Operands, Params, Primitive, Tangents
+from jax_aclnn._core.primitive import Dispatch, Operands, Params, Primitive, Results, Tangents
 from jax_aclnn._core.site import Site
 from jax_aclnn._core.workarounds import is_zeros, must_survive
 
@@ -30,12 +30,13 @@ class Write(Read):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class IndexParams(Params):
-    axis: int  # That of the table which the ids point into.
-    raises: bool  # Or else a bad id is ignored. The public functions have applied "wrap".
-    # The table of a sum is known to be zero, and gives only its type. The kernel then fills the
-    # result itself, and XLA drops the zeros.
+    axis: int  # The axis of the table that the ids point into.
+    # Whether a bad id is an error, or is ignored. The public functions have already applied "wrap".
+    raises: bool
+    # The table that a sum adds to is known to be zero, so only its type is used. The kernel then
+    # fills the result itself, and XLA never computes the zeros.
     from_zeros: bool = False
-    in_place: bool = True  # Or else the kernel copies the table, as it works through it.
+    in_place: bool = True  # If false, the kernel copies the table while it works through it.
 
     @property
     def hidden_axes(self) -> int:
@@ -52,6 +53,15 @@ W = TypeVar("W", bound=Write)
 
 
 class Indexed(Primitive[X, P]):
+    """A primitive that reads a table by id, or gives a new value of the table.
+
+    On a mesh, each device skips the ids of rows that it does not hold, and the devices' results
+    are summed. If that sum would be wrong, as for a maximum, give the axis that is reduced the
+    label None in `signature`, or override `on_shard`.
+    """
+
+    addend: ClassVar[str] = "values"  # The operand that a sum adds to the table.
+
     def call(self, x: X, p: P) -> Call:
         call = super().call(x, p)
         if not p.in_place:
@@ -66,6 +76,17 @@ class Indexed(Primitive[X, P]):
 
     def ignoring(self, p: P) -> P:
         return p.but(raises=False)
+
+    def on_shard(self, plan: Plan, run: Dispatch, x: X, p: P) -> Results:
+        x, table = on_own_rows(plan, x, p), x.table
+        if not plan.summed_axes or not self.signature(x, p).results[0].replaces:
+            return jax.tree.map(plan.total, run(self, x, p))
+        # Each device adds its values into zeros, so that the table itself is added only once.
+        dtype = widened(table.dtype)
+        addend = getattr(x, self.addend).astype(dtype)
+        x = x.but(table=jnp.zeros(table.shape, dtype), **{self.addend: addend})
+        total = plan.total(run(self, x, p.but(from_zeros=True)))
+        return (total if p.from_zeros else table.astype(dtype) + total).astype(table.dtype)
 
 
 def for_destination(site: Site, p: P) -> P:
@@ -82,27 +103,6 @@ def on_own_rows(plan: Plan, x: X, p: IndexParams) -> X:
 
 def mark_bad_reads(result: Array, x: Read, p: IndexParams) -> Array:
     return fill_where(~in_range(x.ids, x.table.shape[p.axis]), result) if p.raises else result
-
-
-def read_on_shard(op: Primitive[X, P], plan: Plan, run: Dispatch, x: X, p: P) -> Array:
-    partial = run(op, on_own_rows(plan, x, p), p)
-    if not plan.summed_axes:
-        return partial
-    # Nothing rounds here: each value comes from one device, or is already widened.
-    addable = partial.astype("int8") if partial.dtype == bool else partial
-    return plan.total(addable).astype(partial.dtype)
-
-
-def add_on_shard(
-    op: Primitive[X, P], plan: Plan, run: Dispatch, x: X, p: P, addend: str = "values"
-) -> Array:
-    x, table = on_own_rows(plan, x, p), x.table
-    if not plan.summed_axes:
-        return run(op, x, p)
-    dtype = np.dtype("int32") if table.dtype == bool else widened(table.dtype)
-    x = x.but(table=jnp.zeros(table.shape, dtype), **{addend: getattr(x, addend).astype(dtype)})
-    total = plan.total(run(op, x, p.but(from_zeros=True)))
-    return (total if p.from_zeros else table.astype(dtype) + total).astype(table.dtype)
 
 
 def add_jvp(op: Primitive[W, P], x: W, dx: Tangents, p: P) -> tuple[Array, Array]:

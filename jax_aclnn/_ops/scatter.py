@@ -2,6 +2,7 @@
 
 from typing import Literal, get_args
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -51,7 +52,8 @@ def scatter_reduce(
     Args:
         x, dim, index, src, out_of_range: As in `scatter_add`.
         reduce: `"sum"`, `"mean"`, `"max"`, `"min"` or `"prod"`; `"amax"` and `"amin"` are accepted.
-            A NaN wins, and ties share the gradient equally. A mean of integers rounds down.
+            A NaN wins, and ties share the gradient equally. A mean of integers rounds down,
+            and never overflows.
         include_self: If false, the value in `x` takes no part, unless no index names its cell.
 
     >>> ja.scatter_reduce(jnp.full(3, 5), 0, [2, 0, 2], [1, 10, 3], "max").tolist()
@@ -95,15 +97,36 @@ def _accumulate(x: Write, p: ScatterParams, kind: str, include_self: bool) -> Ar
         x = x.but(table=scatter_p(x.but(values=jnp.full_like(x.values, kind == "prod")), p))
     if kind == "prod":
         return scatter_p(x, p.but(reduce="prod"))
-    total = p.add(x.table, x.ids, x.values)
     if kind == "sum":
-        return total
-    named = p.add(jnp.zeros_like(total, "int32"), x.ids, jnp.ones_like(x.values, "int32"))
+        return p.add(x.table, x.ids, x.values)
+    named = p.add(jnp.zeros_like(x.table, "int32"), x.ids, jnp.ones_like(x.values, "int32"))
     counts = named + 1 if include_self else jnp.maximum(named, 1)
-    if total.dtype in INEXACT:
-        return total / counts.astype(total.dtype)
-    dtype = total.dtype if total.dtype.itemsize >= 4 else np.dtype("int32")  # It holds the counts.
-    return total.astype(dtype) // counts.astype(dtype)
+    if x.table.dtype in INEXACT:
+        return p.add(x.table, x.ids, x.values) / counts.astype(x.table.dtype)
+    return _mean_of_integers(x, p, counts)
+
+
+def _mean_of_integers(x: Write, p: ScatterParams, counts: Array) -> Array:
+    """The exact mean, rounded down, even where the sum fits no dtype that JAX has.
+
+    The values are cut into digits so short that a sum of digits cannot overflow. Long division
+    then divides those sums by the counts, from the highest digit to the lowest.
+    """
+    word, length = jax.dtypes.canonicalize_dtype(int), x.values.shape[p.axis]
+    length_bits = 29 if jax.export.is_symbolic_dim(length) else length.bit_length()
+    digit_bits = 8 * word.itemsize - 2 - length_bits
+    if digit_bits < 1:
+        raise ValueError(f"{p.op}: a mean of {length} integers needs jax_enable_x64")
+    counts = counts.astype(word)
+    mean = remainder = jnp.zeros_like(counts)
+    shifts = range(0, 8 * x.table.dtype.itemsize, digit_bits)
+    for shift in reversed(shifts):
+        mask = -1 if shift == shifts[-1] else (1 << digit_bits) - 1  # The highest keeps its sign.
+        table, values = ((each >> shift).astype(word) & mask for each in (x.table, x.values))
+        total = p.add(table + (remainder << digit_bits), x.ids, values)
+        quotient = total // counts
+        mean, remainder = (mean << digit_bits) + quotient, total - quotient * counts
+    return mean
 
 
 def _widen(x: Array) -> Array:

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_aclnn._core.arrays import positions_along, whole_along, zeros_like
+from jax_aclnn._core.arrays import positions_along, shard_as, whole_along, zeros_like
 from jax_aclnn._core.bounds import in_range, skipping
 from jax_aclnn._core.dtypes import widened
-from jax_aclnn._core.partition import Plan, Result, Signature
-from jax_aclnn._core.primitive import Batch, Dispatch, Tangents
+from jax_aclnn._core.partition import Result, Signature
+from jax_aclnn._core.primitive import Batch, Tangents
 from jax_aclnn._core.site import Site
 from jax_aclnn._ops import indexed, portable
 from jax_aclnn._ops.gather_primitives import (
@@ -33,7 +33,7 @@ from jax_aclnn._ops.indexed import Indexed, Read, Write
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ScatterParams(ElementParams):
     reduce: Literal["last", "max", "min", "prod"]
-    # For "max" and "min". If not, a cell that an id names starts from a value that it names.
+    # For "max" and "min". If false, a cell that receives a value forgets its old one.
     include_self: bool = True
 
     def attributes(self) -> dict[str, int | str]:
@@ -49,22 +49,23 @@ class ScatterParams(ElementParams):
             mapped_axes=self.mapped_axes,
         )
 
-    def gather(self, table: Array, ids: Array) -> Array:
-        return gather_p(Read(table, ids), self.for_elements())
+    def gather(self, table: Array, ids: Array, like: Array) -> Array:
+        """The table's value for each id, sharded as `like` is, so that the two can be combined."""
+        return shard_as(gather_p(Read(table, ids), self.for_elements()), like)
 
     def add(self, table: Array, ids: Array, values: Array) -> Array:
         return scatter_add_p(Write(table, ids, values), self.for_elements())
 
 
 class Scatter(Indexed[Write, ScatterParams]):
-    """A product takes no half types, which it would round at every step."""
+    """The caller widens half types for "prod", because the kernel would round at every step."""
 
     name = "scatter"
     operands = Write
 
     def signature(self, x: Write, p: ScatterParams) -> Signature:
         names = element_labels(x, x.values.shape, p)
-        # Only a sum could be finished across devices.
+        # Devices can only sum their results, so each device gets all the ids along the axis.
         for name in ("ids", "values"):
             names[name] = (*names[name][: p.axis], None, *names[name][p.axis + 1 :])
         return Signature(names, [Result.replacing("table", x.table, names["table"])])
@@ -93,13 +94,13 @@ class Scatter(Indexed[Write, ScatterParams]):
     ) -> Tangents:
         if "values" not in linear:
             return {"table": self(Write(cotangent, x.ids, zeros_like(x.values)), p)}
-        # The time goes on moving these positions, so they are as narrow as they can be.
+        # Moving these positions takes most of the time, so they get the narrowest dtype.
         count = x.values.shape[p.axis]
         dtype = "int32" if jax.export.is_symbolic_dim(count) or count > 2**15 else "int16"
         positions = positions_along(zeros_like(x.values), p.axis, dtype)
         winners = self(Write(jnp.full_like(cotangent, -1, dtype), x.ids, positions), p)
-        wins = p.gather(winners, x.ids) == positions
-        found = {"values": portable.zero_unless(wins, p.gather(cotangent, x.ids))}
+        wins = p.gather(winners, x.ids, positions) == positions
+        found = {"values": portable.zero_unless(wins, p.gather(cotangent, x.ids, positions))}
         if "table" in linear:
             found["table"] = portable.zero_unless(winners < 0, cotangent)
         return found
@@ -107,9 +108,6 @@ class Scatter(Indexed[Write, ScatterParams]):
     def batch(self, batch: Batch[Write], x: Write, p: ScatterParams) -> tuple[Array, int]:
         x = Write(batch.stacked("table"), batch.broadcastable("ids"), batch.stacked("values"))
         return self(x, p.under_vmap()), 0
-
-    def on_shard(self, plan: Plan, run: Dispatch, x: Write, p: ScatterParams) -> Array:
-        return run(self, indexed.on_own_rows(plan, x, p), p)
 
     def lower(self, site: Site, x: Write, p: ScatterParams) -> Array:
         return super().lower(site, x, indexed.for_destination(site, p))
@@ -121,7 +119,7 @@ scatter_p = Scatter()
 def _tangent_of_extreme(x: Write, moved: Write, result: Array, p: ScatterParams) -> Array:
     """The mean of the tangents of whatever ties for each cell."""
     dtype, result = widened(result.dtype), lax.stop_gradient(result)
-    wins = portable.ties(x.values, p.gather(result, x.ids))
+    wins = portable.ties(x.values, p.gather(result, x.ids, x.values))
     counts = p.add(jnp.zeros_like(result, dtype), x.ids, wins.astype(dtype))
     stays = portable.ties(x.table, result) if p.include_self else counts == 0
     own = portable.zero_unless(stays, moved.table.astype(dtype))
@@ -133,21 +131,66 @@ def _tangent_of_extreme(x: Write, moved: Write, result: Array, p: ScatterParams)
 def _partials_of_product(
     p: ScatterParams, table: Array, ids: Array, values: Array
 ) -> tuple[Array, Array]:
-    """For each factor, the product of the others. Zeros are counted, and not divided by."""
+    """For each factor in the table and in the values, the product of the other factors of its cell.
+
+    That is the cell's product divided by the factor. Zeros are counted, and not divided by.
+    """
     is_zero = values == 0
     nonzero = jnp.where(is_zero, np.ones((), values.dtype), values)
     zeros = p.add(jnp.zeros_like(table, "int32"), ids, is_zero.astype("int32"))
     product = scatter_p(Write(jnp.ones_like(table), ids, nonzero), p)
-    is_only_zero = p.gather(zeros, ids) == is_zero.astype("int32")
-    others = p.gather(table * product, ids) / nonzero
-    return portable.zero_unless(zeros == 0, product), portable.zero_unless(is_only_zero, others)
+    is_only_zero = p.gather(zeros, ids, values) == is_zero.astype("int32")
+    others = p.gather(table * product, ids, values) / nonzero
+    plain = portable.zero_unless(zeros == 0, product), portable.zero_unless(is_only_zero, others)
+    # Dividing cannot undo a product that has underflowed or overflowed, or that is NaN.
+    divisible = _is_normal(product) & ((table == 0) | _is_normal(table * product))
+
+    def mended() -> tuple[Array, Array]:
+        checked = p.but(raises=False)
+        by_table, by_values = _partials_past_the_range(Write(table, ids, values), checked)
+        kept = checked.gather(divisible, ids, values)
+        return jnp.where(divisible, plain[0], by_table), jnp.where(kept, plain[1], by_values)
+
+    return lax.cond(divisible.all(), lambda: plain, mended)
+
+
+def _is_normal(x: Array) -> Array:
+    return jnp.isfinite(x) & (abs(x) >= jnp.finfo(x.dtype).tiny)
+
+
+def _partials_past_the_range(x: Write, p: ScatterParams) -> tuple[Array, Array]:
+    """The same partials, from the product of the factors' square roots, which has twice the range.
+
+    Each root keeps the sign of its factor. Zeros, infinities and NaNs are counted apart.
+    """
+
+    def root(factor: Array) -> Array:
+        sign = jnp.where(factor == -np.inf, -1, jnp.ones_like(factor))
+        size = jnp.sqrt(abs(factor)).astype(factor.dtype)
+        return jnp.where(_is_normal(factor), factor / size, sign)
+
+    roots = root(x.values)
+    product = scatter_p(Write(jnp.ones_like(x.table), x.ids, roots), p)
+    halves = product, p.gather(root(x.table) * product, x.ids, roots) / roots
+    # The product of those other factors that are zero, infinite or NaN.
+    specials = [jnp.ones_like(half) for half in halves]
+    for special, test in [(0, lambda x: x == 0), (np.inf, jnp.isinf), (np.nan, jnp.isnan)]:
+        in_table, in_values = (test(each).astype("int32") for each in (x.table, x.values))
+        total = p.add(in_table, x.ids, in_values)
+        counts = total - in_table, p.gather(total, x.ids, in_values) - in_values
+        specials = [jnp.where(n > 0, s * special, s) for n, s in zip(counts, specials, strict=True)]
+    by_table, by_values = (
+        jnp.where(s == 1, half * abs(half).astype(half.dtype), s * jnp.sign(half))
+        for s, half in zip(specials, halves, strict=True)
+    )
+    return by_table, by_values
 
 
 @_partials_of_product.defjvp
 def _second_partials(
     p: ScatterParams, primals: tuple[Array, Array, Array], tangents: tuple[Array, Array, Array]
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-    """Counting hides how a zero varies, so higher derivatives take a slower form that does not."""
+    """A count of zeros has no derivative, so higher orders differentiate a slower scan."""
     table, ids, values = primals
 
     def partials(table: Array, values: Array) -> tuple[Array, Array]:
@@ -166,6 +209,7 @@ def _product_by_scan(x: Write, p: ScatterParams) -> Array:
     ids = whole_along(jnp.broadcast_to(x.ids, x.values.shape), p.axis)
     ids = skipping(ids, ~in_range(ids, x.table.shape[p.axis]))
     ids, order = lax.sort((ids, positions_along(ids, p.axis)), p.axis)
-    _, running = lax.associative_scan(multiply, (ids, p.gather(x.values, order)), axis=p.axis)
+    factors = p.gather(x.values, order, order)
+    _, running = lax.associative_scan(multiply, (ids, factors), axis=p.axis)
     last = p.but(reduce="last", raises=False)
     return x.table * scatter_p(Write(jnp.ones_like(x.table), ids, running), last)
