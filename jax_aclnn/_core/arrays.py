@@ -1,6 +1,7 @@
 """Small steps on arrays and on their types, which keep explicit shardings in order."""
 
 import contextlib
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -109,6 +110,28 @@ def whole_along(x: Array, axis: int) -> Array:
     spec = list(spec_of(x))
     spec[axis] = None
     return resharded(x, spec)
+
+
+def sharded_as_rows_of(x: Array, rows: Array) -> Array:
+    """`x`, which has the leading axes of `rows`, sharded as those axes are."""
+    return resharded(x, spec_of(rows)[: x.ndim], rows)
+
+
+def reshaped_from(x: Array, axis: int, sizes: Sequence[int]) -> Array:
+    """`x`, with `sizes` in place of its axes from `axis` on.
+
+    On an explicit mesh, the first axis that is longer than 1 passes its sharding on to the first
+    such new axis. The later axes are gathered.
+    """
+    shape = (*x.shape[:axis], *sizes)
+    if not any(spec_of(x)) or shape == x.shape:
+        return x.reshape(shape)
+    spec = [*spec_of(x)[:axis], *[None] * len(sizes)]
+    old, new = ([i for i in range(axis, len(s)) if s[i] != 1] for s in (x.shape, shape))
+    if old and new:
+        devices = math.prod(mesh_of([x]).shape[name] for name in axes_along(x, old[0]))
+        spec[new[0]] = spec_of(x)[old[0]] if shape[new[0]] % devices == 0 else None
+    return lax.reshape(x, shape, out_sharding=NamedSharding(mesh_of([x]), PartitionSpec(*spec)))
 
 
 def broadcastable_to(x: Array, result: Array) -> Array:

@@ -12,7 +12,13 @@ from jax import Array
 from jax_aclnn._backends import current_backend
 from jax_aclnn._core import arguments
 from jax_aclnn._core.arguments import ArrayInput, OutOfRange
-from jax_aclnn._core.arrays import positions_along, with_trailing_axes, zero_rows
+from jax_aclnn._core.arrays import (
+    positions_along,
+    reshaped_from,
+    sharded_as_rows_of,
+    with_trailing_axes,
+    zero_rows,
+)
 from jax_aclnn._core.bounds import in_range
 from jax_aclnn._core.dtypes import FLOATS, INEXACT, VALUES, widened
 from jax_aclnn._ops.edge_primitives import EdgeParams, Edges, edge_reduce_p
@@ -168,7 +174,7 @@ class _Segments:
         if data.dtype in FLOATS and data.size != data.shape[0]:
             edges = Edges(_in_heads(data, 1), positions_along(self.ids, 0), self.ids)
             return _like_rows(edge_reduce_p(edges, self.edge_params(reduce))[0], data)
-        # A single column is quicker with no sort.
+        # For integers or a single column, scattering is quicker than sorting the ids.
         ids = jnp.broadcast_to(with_trailing_axes(self.ids, data.ndim), data.shape)
         p = self.p
         own = ScatterParams(
@@ -183,11 +189,17 @@ class _Segments:
 
 
 def _in_heads(x: Array, heads: int) -> Array:
-    return x.reshape(x.shape[0], heads, math.prod(x.shape[1:]) // heads)
+    """`x` as [rows, heads, columns]. Several heads are the second axis of `x`."""
+    axis = 1 if heads == 1 else 2
+    columns = reshaped_from(x, axis, [math.prod(x.shape[axis:])])
+    return columns[:, None] if heads == 1 else columns
 
 
 def _like_rows(pooled: Array, x: Array) -> Array:
-    return pooled.reshape(pooled.shape[0], *x.shape[1:]).astype(x.dtype)
+    """Undoes `_in_heads`, for rows that have the trailing axes and the dtype of `x`."""
+    if pooled.shape[1] == 1:
+        return reshaped_from(pooled[:, 0], 1, x.shape[1:]).astype(x.dtype)
+    return reshaped_from(pooled, 2, x.shape[2:]).astype(x.dtype)
 
 
 @arguments.staged(2, 3, 4)
@@ -206,9 +218,10 @@ def _segment_softmax(logits: Array, ids: Array, count: int, mode: str) -> Array:
     segments.check_fits("logits", logits, FLOATS)
     if logits.size == 0 or count == 0:
         return jnp.zeros_like(logits)
-    wide = logits.reshape(logits.shape[0], -1).astype(widened(logits.dtype))
-    shares = softmax_p(Logits(wide, segments.ids), segments.edge_params("sum"))
-    return _like_rows(shares, logits)
+    wide = reshaped_from(logits, 1, [math.prod(logits.shape[1:])]).astype(widened(logits.dtype))
+    ids = sharded_as_rows_of(segments.ids, wide)
+    shares = softmax_p(Logits(wide, ids), segments.edge_params("sum"))
+    return reshaped_from(shares, 1, logits.shape[1:]).astype(logits.dtype)
 
 
 @arguments.staged(4, 5, 6)
