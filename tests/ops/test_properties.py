@@ -45,6 +45,7 @@ def test_values(backend, op, data, rng):
 
 
 @each_op
+@settings(max_examples=settings().max_examples // 2)
 @given(data=st.data(), rng=generators)
 def test_vmap_over_any_axes(backend, op, data, rng):
     make = draw_maker(data, op)

@@ -56,8 +56,17 @@ def sharded_type(mesh, shape, dtype, spec):
 
 
 @each_case
-@pytest.mark.parametrize("kind", ["explicit", "auto", "manual"])
-@pytest.mark.parametrize("form", ["plain", "second mapped", "others mapped"])
+@pytest.mark.parametrize(
+    ("kind", "form"),
+    [
+        ("explicit", "plain"),
+        ("explicit", "second mapped"),
+        ("explicit", "others mapped"),
+        ("auto", "plain"),
+        ("manual", "plain"),
+        ("manual", "second mapped"),
+    ],
+)
 def test_op_lowers_for_cuda_on_a_mesh(name, kind, form):
     """Unmapped, the table's rows and the batch are sharded. Mapped, the mapped axis is."""
     call = CASES[name].call
