@@ -85,6 +85,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("backend_only"):
+        config.hook.pytest_deselected(items=[i for i in items if "backend" not in i.fixturenames])
         items[:] = [item for item in items if "backend" in item.fixturenames]
 
 

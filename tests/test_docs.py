@@ -44,10 +44,14 @@ def name_of(path):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page)], ids=name_of)
 def test_the_blocks_of_a_page_run_as_one_script(page, tmp_path):
     script = tmp_path / "page.py"
-    script.write_text("\n".join(filter(can_run, blocks_of(page))), "utf-8")
+    blocks = blocks_of(page)
+    runnable = [block for block in blocks if can_run(block)]
+    script.write_text("\n".join(runnable), "utf-8")
     # A page may set up devices, which only a new process can.
     run = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
+    if missed := len(blocks) - len(runnable):
+        pytest.skip(f"{missed} blocks need a library that does not load; the others passed")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
