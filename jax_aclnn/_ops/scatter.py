@@ -5,7 +5,7 @@ from typing import Literal, get_args
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jax_aclnn._core import arguments
 from jax_aclnn._core.arguments import ArrayInput, OutOfRange
@@ -103,10 +103,29 @@ def _accumulate(x: Write, p: ScatterParams, kind: str, include_self: bool) -> Ar
     counts = named + 1 if include_self else jnp.maximum(named, 1)
     if x.table.dtype in INEXACT:
         return p.add(x.table, x.ids, x.values) / counts.astype(x.table.dtype)
-    return _mean_of_integers(x, p, counts)
+    return _mean_of_integers(x, p.but(raises=False), counts)  # Counting has checked the ids.
 
 
 def _mean_of_integers(x: Write, p: ScatterParams, counts: Array) -> Array:
+    """Takes the plain sum if no cell can overflow, which is several times as quick."""
+    dtype = x.table.dtype
+    wide = dtype if dtype.itemsize >= 4 else np.dtype("int32")
+    room = np.array(np.iinfo(wide).max, wide) // counts.max(initial=1).astype(wide)
+
+    def fits(each: Array) -> Array:
+        is_small = each.max(initial=0).astype(wide) <= room
+        return is_small & (each.min(initial=0).astype(wide) >= (0 if wide.kind == "u" else -room))
+
+    def plain() -> Array:
+        total = p.add(x.table.astype(wide), x.ids, x.values.astype(wide))
+        return (total // counts.astype(wide)).astype(dtype)
+
+    return lax.cond(
+        fits(x.table) & fits(x.values), plain, lambda: _mean_by_digits(x, p, counts).astype(dtype)
+    )
+
+
+def _mean_by_digits(x: Write, p: ScatterParams, counts: Array) -> Array:
     """The exact mean, rounded down, even where the sum fits no dtype that JAX has.
 
     The values are cut into digits so short that a sum of digits cannot overflow. Long division

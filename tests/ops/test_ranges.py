@@ -7,7 +7,18 @@ import numpy as np
 import pytest
 
 import jax_aclnn as ja
-from helpers import INTEGERS, Call, assert_equal, each_dtype, f32, i32, random_values, refused
+from helpers import (
+    INTEGERS,
+    Call,
+    Promise,
+    assert_equal,
+    bad_index,
+    each_dtype,
+    f32,
+    i32,
+    random_values,
+    refused,
+)
 
 INF, NAN = np.inf, np.nan
 
@@ -36,6 +47,22 @@ def test_a_mean_of_integers_is_exact(backend, rng, dtype):
         [(old + sum(terms)) // (1 + len(terms)) for old, terms in cells],
     ]
     assert_equal(means(x, ids, src), [np.array(each, dtype) for each in expected])
+
+
+@pytest.mark.parametrize("value", [2**30 - 1, 2**30, -(2**30) + 1, -(2**30) - 1])
+def test_a_mean_on_either_side_of_an_overflow(backend, value):
+    assert_equal(ja.scatter_reduce(i32([value]), 0, [0], i32([value]), "mean"), i32([value]))
+
+
+@pytest.mark.needs(Promise.RAISES)
+def test_a_bad_id_raises_in_a_mean_of_integers_and_in_the_gradient_of_a_product(backend):
+    def reduced(src, reduce):
+        return ja.scatter_reduce(src, 0, i32([0, 2]), src, reduce).sum()
+
+    with bad_index("scatter_reduce", 2, 1, 2):
+        reduced(i32([1, 2]), "mean").block_until_ready()
+    with bad_index("scatter_reduce", 2, 1, 2):
+        jax.jit(jax.grad(reduced), static_argnums=1)(f32([1, 2]), "prod").block_until_ready()
 
 
 # The first of each is the old value of its cell.
