@@ -17,7 +17,7 @@ import jax_aclnn as ja
 from helpers import assert_equal, i32
 from jax_aclnn._backends import BACKENDS
 from jax_aclnn._core import workarounds
-from jax_aclnn._core.workarounds import Flow
+from jax_aclnn._core.divergence import Flow, enclosing_control_flow
 
 ROWS = 1 << 16
 # A trick that only this JAX needs can go when the package stops supporting it.
@@ -100,14 +100,70 @@ def scan(f, x, shared):
         (on_own(branch), True, Flow.DIVERGENT),
         (on_own(loop), True, Flow.DIVERGENT),
         (in_a_scan(on_own(branch)), True, Flow.DIVERGENT),
-        (in_a_scan(loop), False, Flow.UNKNOWN),
-        (branch, False, Flow.UNKNOWN),
-        (loop, False, Flow.UNKNOWN),
+        (in_a_scan(loop), False, Flow.UNIFORM),
+        (branch, False, Flow.UNIFORM),
+        (loop, False, Flow.UNIFORM),
+        (on_own(branch), False, Flow.DIVERGENT),
+        (in_a_scan(on_own(loop)), False, Flow.DIVERGENT),
     ],
 )
 def test_enclosing_control_flow_works(flow, check_vma, expected):
-    found = while_lowering(lambda ctx: workarounds.enclosing_control_flow(), flow, check_vma)
+    found = while_lowering(lambda ctx: enclosing_control_flow(), flow, check_vma)
     assert found is expected
+
+
+def in_a_ref(x, shared):
+    ref = jax.new_ref(shared)
+    ref[:1] = x
+    return ref[...]
+
+
+def carried_late(x, shared):
+    """The first of the carry depends on `x` only from the second step on."""
+    return lax.scan(lambda c, _: ((c[1], x), None), (shared[:1],) * 2, length=2)[0][0]
+
+
+def counted_to(limit, x):
+    return lax.while_loop(lambda c: c[0] < limit[0], lambda c: (c[0] + 1, c[1] * 2), (0, x))[0]
+
+
+AGREED = {
+    "psum": lambda x, shared: lax.psum(x, "x"),
+    "all_gather": lambda x, shared: lax.all_gather(x, "x", tiled=True),
+    "jit": lambda x, shared: jax.jit(lambda a, b: (a + 1, b + 1))(x, shared)[1],
+    "counter": lambda x, shared: counted_to(shared, x)[None],
+}
+DIFFERING = {
+    "axis_index": lambda x, shared: shared + lax.axis_index("x"),
+    "ppermute": lambda x, shared: lax.ppermute(shared, "x", [(0, 1)]),
+    "groups": lambda x, shared: lax.psum(x, "x", axis_index_groups=[[0, 1], [2, 3]]),
+    "cond": lambda x, shared: branch(jnp.negative, shared, x),
+    "checkpoint": lambda x, shared: jax.checkpoint(lambda s: s + lax.axis_index("x"))(shared),
+    "own counter": lambda x, shared: counted_to(x, shared)[None],
+    "scan": carried_late,
+    "ref": in_a_ref,
+}
+
+
+@pytest.mark.parametrize("name", AGREED | DIFFERING)
+def test_conditions_are_followed_without_check_vma(name):
+    def flow(f, x, shared):
+        return branch(f, x, (AGREED | DIFFERING)[name](x, shared))
+
+    found = while_lowering(lambda ctx: enclosing_control_flow(), flow, check_vma=False)
+    assert found is (Flow.UNIFORM if name in AGREED else Flow.DIVERGENT)
+
+
+def test_a_check_is_refused_if_the_enclosing_equations_cannot_be_found(monkeypatch):
+    monkeypatch.setattr(workarounds, "equations_being_lowered", list)
+
+    def lookup(mode):
+        return lambda f, x, shared: f(ja.embedding(shared, x, out_of_range=mode))
+
+    with ja.backend("cpu"):
+        with pytest.raises(ValueError, match=r'embedding: .* version of JAX .*"ignore"'):
+            while_lowering(lambda ctx: None, lookup("raise"))
+        assert while_lowering(lambda ctx: enclosing_control_flow(), lookup("wrap")) is Flow.UNKNOWN
 
 
 def test_enclosing_control_flow_is_needed():

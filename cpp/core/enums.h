@@ -35,11 +35,15 @@ constexpr Named<Reduction> kReductionNames[] = {{"sum", Reduction::kSum},
                                                 {"prod", Reduction::kProduct},
                                                 {"last", Reduction::kLast}};
 
+// Why a row cannot be quantized. Python's `Fault` has the same numbers.
+enum class RowFault { kNone, kNotFinite, kPastTheRange };
+
 // What a report found fault with.
-enum class Subject { kIndex, kOffsets, kFeatureIndex, kFeatureOffsets };
+enum class Subject { kIndex, kOffsets, kFeatureIndex, kFeatureOffsets, kRows };
 constexpr Named<Subject> kSubjectNames[] = {{"index", Subject::kIndex},
                                             {"offsets", Subject::kOffsets},
                                             {"feature index", Subject::kFeatureIndex},
-                                            {"feature offsets", Subject::kFeatureOffsets}};
+                                            {"feature offsets", Subject::kFeatureOffsets},
+                                            {"rows", Subject::kRows}};
 
 }  // namespace jax_aclnn

@@ -15,6 +15,7 @@ void SortSegments(const HostCall& call);
 void EdgeReduce(const HostCall& call);
 void EdgeDots(const HostCall& call);
 void SegmentSoftmax(const HostCall& call);
+void Quantize(const HostCall& call);
 void QuantizedBag(const HostCall& call);
 void Lerp(const HostCall& call);
 void Split(const HostCall& call);
@@ -42,6 +43,7 @@ inline constexpr NamedHandler kHandlers[] = {
     {"edge_reduce", EdgeReduce},
     {"edge_dots", EdgeDots},
     {"segment_softmax", SegmentSoftmax},
+    {"quantize", Quantize},
     {"quantized_bag", QuantizedBag},
     {"lerp", Lerp},
     {"lerp_inplace", Lerp},

@@ -25,6 +25,12 @@ void Finding::Throw() const {
   std::vector<int64_t> coordinates;
   for (int64_t i = features ? 3 : 1; i < place.size(); ++i) coordinates.push_back(numbers[i]);
   std::string position = DescribeCoordinates(coordinates);
+  if (subject == Subject::kRows) {
+    const bool is_finite = IdsOf(value)[0] == static_cast<int64_t>(RowFault::kPastTheRange);
+    const std::string past = bound == 8 ? "past the range of float32" : "past the range of float16";
+    throw std::invalid_argument("row " + position + " of the table is " +
+                                (is_finite ? past : "not finite"));
+  }
   if (features) position += OfFeature(*features, numbers[1]);
   const int64_t size = features ? numbers[2] : bound;
   if (subject == Subject::kOffsets || subject == Subject::kFeatureOffsets) {

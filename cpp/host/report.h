@@ -1,4 +1,4 @@
-// The handler "report", which raises for a bad index or offset that XLA's own code has found.
+// The handler "report", which raises for a bad index, offset or row that has already been found.
 #pragma once
 
 #include "core/call.h"
@@ -7,7 +7,8 @@ namespace jax_aclnn {
 
 // finding value -> zero. The operand "finding" is [found, *position]. If the attribute "subject" is
 // that of a feature, it is [found, feature, its bound, *position], and "features" has their names,
-// one to a line.
+// one to a line. If the subject is "rows", the value is a RowFault, and "bound" has the bits of a
+// code.
 struct Finding {
   explicit Finding(const Call& call);
 

@@ -14,8 +14,8 @@ from jax_aclnn._core.backend import Backend, Call, Target
 from jax_aclnn._core.dtypes import INEXACT, widened
 
 _SUFFIX = "_ascend"
-# These compute nothing, so there is nothing to say when the host runs them.
-_ON_HOST = ("check_index", "check_features", "report", "after")
+# These only check, order or pack, so the host runs them without a warning.
+_ON_HOST = ("check_index", "check_features", "report", "after", "quantize")
 # This takes its portable form, whose sum is aclnn's.
 _COMPOSED = "embedding_bag_backward"
 _ONLY_FLOAT32 = ("lerp", "lerp_inplace", "embedding_bag")

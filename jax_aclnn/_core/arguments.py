@@ -22,7 +22,7 @@ _INLINE: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
 
 
 def staged(*static_argnums: int, **options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Makes an eager call one cached dispatch, and leaves no trace of itself in a jaxpr."""
+    """A `jit` that makes an eager call one cached dispatch, and is inlined while tracing."""
     return lambda body: jax.jit(body, static_argnums=static_argnums, inline=_INLINE, **options)
 
 

@@ -40,7 +40,7 @@ def zero_rows(like: Array, axis: int, count: int) -> Array:
 
 
 def with_an_axis(x: Array) -> Array:
-    """`jnp.atleast_1d`, without the call that would hide from a lowering where `x` comes from."""
+    """Like `jnp.atleast_1d`, whose inner `jit` would hide from a lowering where `x` comes from."""
     return x if x.ndim else x[None]
 
 
@@ -59,7 +59,7 @@ def mesh_of(arrays: Iterable[Typed]) -> AbstractMesh:
 
 
 def mesh_in_context(mesh: AbstractMesh) -> contextlib.AbstractContextManager[Any]:
-    """Sharded operands need no `jax.set_mesh` of our users, but the code that handles them does."""
+    """Sets the mesh for our own code, so that users need not call `jax.set_mesh`."""
     return jax.sharding.use_abstract_mesh(mesh) if mesh.explicit_axes else contextlib.nullcontext()
 
 

@@ -1,4 +1,7 @@
-"""Checks of ids and offsets apart from a kernel: where none reads them, and on several devices."""
+"""Checks of ids and offsets that run on their own, outside the op's kernel.
+
+An op needs one if it has no kernel, or if it runs on several devices.
+"""
 
 import dataclasses
 import math
@@ -12,6 +15,7 @@ from jax import Array, lax
 from jax_aclnn._core import workarounds
 from jax_aclnn._core.arrays import with_trailing_axes
 from jax_aclnn._core.backend import Call
+from jax_aclnn._core.divergence import Flow, enclosing_control_flow
 from jax_aclnn._core.dtypes import INEXACT, exceeds
 from jax_aclnn._core.partition import Result, Signature, labels
 from jax_aclnn._core.primitive import Batch, Operands, Params, Primitive, Tangents
@@ -44,7 +48,7 @@ def fill_where(bad: Array, result: Array) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class CheckOperands(Operands):
-    ids: Array  # Or offsets.
+    ids: Array  # Or offsets, or the fault that `quantize` found in each row.
 
 
 class Features(NamedTuple):
@@ -61,15 +65,15 @@ class Features(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CheckParams(Params):
-    subject: Literal["index", "offsets"]
-    bound: int
+    subject: Literal["index", "offsets", "rows"]
+    bound: int  # For "rows", the bits of a code.
     hidden_axes: int  # Leading axes from `vmap`. A position leaves out those of size 1.
     raises: bool = True  # Whether the op that has these offsets raises for its ids.
     features: Features | None = None  # Its axis does not count the hidden ones.
 
 
 class Check(Primitive[CheckOperands, CheckParams]):
-    """The identity. Where it can, it raises for a bad value."""
+    """Returns its operand unchanged. If the back end can raise, a bad value is an error."""
 
     name = "check_index"
     operands = CheckOperands
@@ -90,7 +94,9 @@ class Check(Primitive[CheckOperands, CheckParams]):
         if not site.backend.checks(asked_to_raise=p.raises) or x.ids.size == 0:
             return x.ids
         if site.manual_axes:
-            site = _agreeing_where_possible(site, p)
+            _require_uniform_flow(p)
+        if p.subject == "rows":
+            return _report_first(site, x.ids != 0, x.ids, p)
         if p.subject == "offsets":
             return _report_first(site, bad_offsets(x.ids, p.bound), x.ids, p)
         has_handler = site.one_device and not site.backend.waits_to_raise
@@ -115,23 +121,31 @@ class Check(Primitive[CheckOperands, CheckParams]):
 check_p = Check()
 
 
-def _agreeing_where_possible(site: Site, p: CheckParams) -> Site:
-    """Agreeing is a collective, so a device that did not reach it would leave the rest waiting."""
-    flow = workarounds.enclosing_control_flow()
-    if flow is workarounds.Flow.DIVERGENT:
-        remedy = 'Pass out_of_range="ignore" or "wrap"'
-        if p.subject == "offsets":
-            remedy = 'Call it under ja.backend("xla"), which does not check offsets'
-        raise ValueError(
-            f"{p.op}: under shard_map, all the devices check their {p.subject} together, but this "
-            f"call is in a branch or a loop that only some of them may run. {remedy}, or move the "
-            "call out of it."
+def _require_uniform_flow(p: CheckParams) -> None:
+    """Devices agree on an error in a collective, so all of them must reach the check.
+
+    A device cannot safely raise alone either. The others would wait for it in their next
+    collective, even in a later program, until XLA aborts the process.
+    """
+    flow = enclosing_control_flow()
+    if flow is Flow.UNIFORM:
+        return
+    remedy = 'Pass out_of_range="ignore" or "wrap"'
+    if p.subject != "index":
+        remedy = f'Call it under ja.backend("xla"), which marks bad {p.subject} with NaN'
+    reason = f"this version of JAX hides whether all of them reach this call. {remedy}."
+    if flow is Flow.DIVERGENT:
+        reason = (
+            f"this call is in a branch or a loop that only some of them may run. {remedy}, or "
+            "move the call out of it, or make the condition the same on all devices."
         )
-    return dataclasses.replace(site, manual_axes=()) if flow is workarounds.Flow.UNKNOWN else site
+    raise ValueError(
+        f"{p.op}: under shard_map, all the devices check their {p.subject} together, but {reason}"
+    )
 
 
 def _report_first(site: Site, bad: Array, values: Array, p: CheckParams) -> Array:
-    """Raises on every device for the first of `values` that is `bad` on any. Else gives `values`.
+    """Returns `values`. But if one is `bad` on any device, all devices raise for the first such.
 
     A device that raised alone would leave the others waiting in their next collective, until XLA
     aborts the process. Only scalars are exchanged here, so sharded values stay where they are.
@@ -203,3 +217,8 @@ def checked_offsets(
         op=p.op, backend=p.backend, subject="offsets", bound=length, hidden_axes=hidden_axes
     )
     return check_p(CheckOperands(offsets), own.but(raises=raises))
+
+
+def checked_rows(faults: Array, bits: int, p: Params) -> Array:
+    own = CheckParams(op=p.op, backend=p.backend, subject="rows", bound=bits, hidden_axes=0)
+    return check_p(CheckOperands(faults), own)

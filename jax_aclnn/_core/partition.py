@@ -33,7 +33,10 @@ class Result(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Signature:
-    """The first operand that is present is too large to move, so work divides as it is sharded."""
+    """The labels of each operand's axes, and the results.
+
+    List the table first. The first operand never moves, so its sharding divides the work.
+    """
 
     operands: Mapping[str, Labels]
     results: Sequence[Result]
@@ -105,7 +108,7 @@ class Plan:
         self.summed_axes = tuple(
             axis for label, axes in self._assigned.items() if label not in kept for axis in axes
         )
-        # A sum that the result is to be sharded over need not reach every device whole.
+        # If the result is sharded over the summed axes, each device needs only its part of the sum.
         wanted = _assign([(signature.results[0].labels, self._results[0])])
         self._scattered = next(
             (
@@ -160,7 +163,7 @@ class Plan:
         return list(map(shard_as, results, self._results))
 
     def _without_work(self) -> list[Array] | None:
-        """XLA fails on a shard_map that gives, or reads, only empty arrays."""
+        """The results if there is no work. XLA fails on a shard_map of only empty arrays."""
         operands = dict(zip(self._names, self._operands, strict=True))
         no_ids = "ids" in operands and 0 in operands["ids"].shape
         if not all(0 in r.shape or (no_ids and r.replaces) for r in self._signature.results):

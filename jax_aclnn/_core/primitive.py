@@ -65,7 +65,7 @@ class Operands(Record):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Params(Record):
-    """Rules pass these two on, so a derivative runs where its forward pass did."""
+    """Derivatives inherit these two, so they name the same op and run on the same back end."""
 
     op: str  # The public function to name in errors.
     backend: Backend
@@ -79,7 +79,7 @@ class Params(Record):
 class StreamingParams(Params):
     """Of an op that XLA could fuse with its neighbours, which a custom call prevents."""
 
-    # The arithmetic of a derivative then surrounds it, and fusing saves whole passes over memory.
+    # A derivative adds arithmetic around the op, and fusing with that saves passes over memory.
     differentiated: bool = False
 
 
@@ -186,7 +186,7 @@ class Primitive(Generic[X, P]):
         return p
 
     def marked(self, result: Results, x: X, p: P) -> Results:
-        """The result where nothing can raise: whatever a bad id read is marked."""
+        """For a back end that cannot raise: the result, with NaN or the like for each bad id."""
         return result
 
     def on_shard(self, plan: Plan, run: Dispatch, x: X, p: P) -> Results:

@@ -4,10 +4,8 @@ Each has a test in `tests/test_workarounds.py` that fails when it stops working,
 """
 
 import dataclasses
-import enum
 import functools
 import inspect
-import weakref
 from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
@@ -16,10 +14,10 @@ import jax.extend.random
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn
 from jax.extend.mlir import ir
 
-from jax_aclnn._core.arrays import mesh_of, varying_axes
+from jax_aclnn._core.arrays import mesh_of
 from jax_aclnn._core.backend import Backend, Call
 from jax_aclnn._core.partition import Result, Signature, labels
 from jax_aclnn._core.primitive import Batch, Operands, Params, Primitive, Tangents
@@ -133,60 +131,20 @@ def in_turn_with_collectives(needed: Array, fail: Callable[[], Array], zero: Arr
     return lax.cond(needed, fail, lambda: zero)
 
 
-class Flow(enum.IntEnum):
-    """How the devices of a shard_map reach an equation, from best to worst."""
+def equations_being_lowered() -> list[tuple[Jaxpr, JaxprEqn]]:
+    """The equation that JAX is lowering and those that enclose it, each with its jaxpr.
 
-    UNIFORM = 0  # All of them do, or none does.
-    UNKNOWN = 1  # There is a condition, and check_vma is off.
-    DIVERGENT = 2  # The condition of a branch or a loop varies between them.
-
-
-def enclosing_control_flow() -> Flow:
-    """Call it while lowering. JAX tells a rule nothing of the equations that it is nested in, but
-    they are on Python's stack. JAX lowers a shared `jit` once, so all of its callers count."""
-    lowering: list[tuple[Jaxpr, JaxprEqn]] = []
+    JAX does not tell a lowering rule which equations enclose it, but they are local variables on
+    Python's stack. If a later JAX renames those variables, the list is empty.
+    """
+    found: list[tuple[Jaxpr, JaxprEqn]] = []
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if {"jaxpr", "eqn"} <= set(frame.f_code.co_varnames + frame.f_code.co_cellvars):
             jaxpr, eqn = frame.f_locals.get("jaxpr"), frame.f_locals.get("eqn")
             if isinstance(jaxpr, Jaxpr) and isinstance(eqn, JaxprEqn):
-                lowering.append((jaxpr, eqn))
-    flows = [_flows_in(jaxpr) for jaxpr, _ in lowering]
-    found = (known.get(id(eqn), Flow.UNIFORM) for known in flows for _, eqn in lowering)
-    return max(found, default=Flow.UNIFORM)
-
-
-_FLOWS: weakref.WeakKeyDictionary[Jaxpr, dict[int, Flow]] = weakref.WeakKeyDictionary()
-
-
-def _flows_in(root: Jaxpr) -> dict[int, Flow]:
-    """The worst flow of each equation that is not uniform, by its identity, at any depth."""
-    if root in _FLOWS:
-        return _FLOWS[root]
-    flows: dict[int, Flow] = {}
-    pending, seen = [(root, Flow.UNIFORM, True)], set()
-    while pending:
-        jaxpr, flow, typed = visit = pending.pop()
-        if visit in seen:
-            continue
-        seen.add(visit)
-        for eqn in jaxpr.eqns:
-            if flow:
-                flows[id(eqn)] = max(flow, flows.get(id(eqn), flow))
-            inside = max(flow, _flow_of(eqn, typed)), typed and eqn.params.get("check_vma", True)
-            pending += [(inner, *inside) for inner in jaxprs_in_params(eqn.params)]
-    return _FLOWS.setdefault(root, flows)
-
-
-def _flow_of(eqn: JaxprEqn, typed: bool) -> Flow:
-    condition: Any
-    if "branches" in eqn.params and eqn.params.get("branches_platforms") is None:
-        condition = eqn.invars[0].aval
-    elif "cond_jaxpr" in eqn.params:
-        (condition,) = eqn.params["cond_jaxpr"].out_avals
-    else:
-        return Flow.UNIFORM
-    return Flow.DIVERGENT if varying_axes(condition) else Flow.UNIFORM if typed else Flow.UNKNOWN
+                found.append((jaxpr, eqn))
+    return found
 
 
 def must_survive(value: ir.Value) -> bool:

@@ -83,6 +83,7 @@ Example Concatenate(Draw& draw);
 Example EmbeddingBag(Draw& draw);
 Example EmbeddingBagBackward(Draw& draw);
 Example EmbeddingBagDots(Draw& draw);
+Example Quantize(Draw& draw);
 Example QuantizedBag(Draw& draw);
 Example SparseMerge(Draw& draw);
 Example SparseCoalesce(Draw& draw);

@@ -39,6 +39,7 @@ constexpr Subject kSubjects[] = {
     {"embedding_bag", EmbeddingBag},
     {"embedding_bag_backward", EmbeddingBagBackward},
     {"embedding_bag_dots", EmbeddingBagDots},
+    {"quantize", Quantize},
     {"quantized_bag", QuantizedBag},
     {"sparse_merge", SparseMerge},
     {"sparse_coalesce", SparseCoalesce},

@@ -86,6 +86,9 @@ VALID_CALLS = {
     "embedding_bag": RawCall(
         named(weights=floats(4), offsets=OFFSETS, ids=IDS, table=TABLE), named(pooled=POOLED), SUMS
     ),
+    "quantize": RawCall(
+        named(rows=TABLE), named(data=np.zeros((5, 3 + 8), np.uint8), faults=ints(5)), {"bits": 8}
+    ),
     "quantized_bag": RawCall(
         named(weights=floats(4), offsets=OFFSETS, ids=IDS, table=np.zeros((5, 3 + 8), np.uint8)),
         named(pooled=POOLED),

@@ -1,5 +1,7 @@
 """`quantize`, and the lookups that take its result."""
 
+import concurrent.futures
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,12 +11,14 @@ import jax_aclnn as ja
 import reference
 from helpers import (
     BFLOAT16,
+    FLOATS,
     RUN_TIME_ERRORS,
     Promise,
     assert_close,
     assert_equal,
     bad_index,
     check,
+    each_dtype,
     f32,
     i32,
     random_ids,
@@ -22,6 +26,7 @@ from helpers import (
     refused,
 )
 from ops.test_buffers import compiled, kernel_calls, shaped, temporary_bytes
+from processes import finish, start
 
 from .model import packed
 
@@ -52,7 +57,7 @@ TINY_ROWS = f32([[0, -0.0], [-0.0, 0], [-1e-40, 3e-39], [0, 1e-37]])
 
 
 @each_bits
-def test_the_bytes_of_the_contract(bits):
+def test_the_bytes_of_the_contract(backend, bits):
     for table in ([ROW], f32([ROW]), np.array([ROW], BFLOAT16), np.asfortranarray(f32([ROW]))):
         q = ja.quantize(table, bits)
         assert (q.shape, q.bits, q.data.dtype) == ((1, 8), bits, np.uint8)
@@ -63,14 +68,14 @@ def test_the_bytes_of_the_contract(bits):
 
 @each_bits
 def test_values_come_back_within_half_a_step(rng, bits):
-    table = random_values(rng, (70, 4096))  # More than is packed at once.
+    table = random_values(rng, (70, 4096))  # Enough for several threads.
     step = np.ptp(table, axis=1, keepdims=True) / (2**bits - 1)
     assert (abs(np.asarray(ja.quantize(table, bits).dequantize()) - table) < 0.52 * step).all()
 
 
 @each_bits
-def test_packing_under_jit_and_vmap_gives_the_same_bytes(bits):
-    table = awkward_rows()
+def test_packing_under_jit_and_vmap_gives_the_same_bytes(backend, bits):
+    table = np.concatenate([awkward_rows(), np.tile(TINY_ROWS, 4)])
     constant, expected = jnp.asarray(table), ja.quantize(table, bits)
 
     @jax.jit
@@ -82,9 +87,57 @@ def test_packing_under_jit_and_vmap_gives_the_same_bytes(bits):
     assert_equal(pack(table), (expected,) * 3)
 
 
+def bytes_by_the_formulas(table, bits):
+    """The stored layout as docs/tables.md gives it, in NumPy."""
+    rows = table.astype(np.float32)
+    least, most = (np.take_along_axis(rows, f(rows, 1)[:, None], 1) for f in (np.argmin, np.argmax))
+    if bits == 8:
+        codes = np.rint((rows - least) * (255 / (most - least + 1e-8))).astype(np.uint8)
+        return np.hstack([codes, np.hstack([(most - least) / 255, least]).view(np.uint8)])
+    bias = least.astype(np.float16)
+    scale = ((most - f32(bias)) / 15).astype(np.float16)
+    scale[scale == 0] = 1
+    codes = np.rint((rows - f32(bias)) * (1 / f32(scale))).clip(0, 15).astype(np.uint8)
+    return np.hstack([codes[:, ::2] | codes[:, 1::2] << 4, np.hstack([scale, bias]).view(np.uint8)])
+
+
+@each_bits
+@each_dtype(FLOATS)
+def test_rows_of_every_magnitude_follow_the_formulas(backend, rng, bits, dtype):
+    largest = 37 if bits == 8 and dtype != np.float16 else 3.5
+    sizes, centres = 10 ** rng.uniform(-46, largest, (20_000, 1)), rng.choice([0, 5], (20_000, 1))
+    table = ((rng.standard_normal((20_000, 6)) + centres) * sizes).astype(dtype)
+    assert_equal(ja.quantize(table, bits).data, bytes_by_the_formulas(table, bits))
+
+
+def test_packing_calls_no_python_and_has_no_gradient(backend):
+    def total(table):
+        return ja.quantize(table).dequantize().sum() + table.sum()
+
+    run = jax.jit(jax.value_and_grad(total))
+    assert "callback" not in run.lower(f32([[0, 255]])).as_text()
+    assert_equal(run(f32([[0, 255]])), (f32(510), f32([[1, 1]])))
+
+
+@each_bits
+def test_packing_can_be_exported_for_any_number_of_rows(bits):
+    kind = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 8"), "float32")
+    with ja.backend("xla"):
+        exported = jax.export.export(jax.jit(lambda x: ja.quantize(x, bits).data))(kind)
+    assert bytes(np.asarray(exported.call(f32([ROW])))).hex(" ") == BYTES[bits]
+
+
+def test_two_threads_pack_the_results_of_other_programs():
+    make, pack = jax.jit(lambda x: jnp.tile(x, (100_000, 8))), jax.jit(ja.quantize)
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(lambda _: np.asarray(pack(make(f32([ROW]))).data), range(4)))
+    row = bytes_by_the_formulas(f32([ROW * 8]), 8)
+    assert all((data == row).all() for data in results)
+
+
 @pytest.mark.torch
 @each_bits
-def test_pytorch_makes_and_reads_the_same_bytes(rng, bits):
+def test_pytorch_makes_and_reads_the_same_bytes(backend, rng, bits):
     torch = pytest.importorskip("torch")
     prepack, unpack = (
         getattr(torch.ops.quantized, f"embedding_bag_{'byte' if bits == 8 else '4bit'}_{name}")
@@ -95,6 +148,7 @@ def test_pytorch_makes_and_reads_the_same_bytes(rng, bits):
     for table in [*tables, tables[1] + 7, TINY_ROWS, awkward_rows(), np.tile(awkward_rows(), 5)]:
         theirs, ours = prepack(torch.tensor(table)), ja.quantize(table, bits)
         assert_equal(ours.data, theirs.numpy())
+        assert_equal(jax.jit(ja.quantize, static_argnums=1)(table, bits).data, theirs.numpy())
     values = unpack(torch.tensor(np.asarray(ours.data))).numpy()
     read = ja.QuantizedTable.from_packed(theirs, bits).dequantize()
     for got, wanted in zip(np.asarray(read), values, strict=True):
@@ -117,17 +171,66 @@ def test_pytorch_makes_and_reads_the_same_bytes(rng, bits):
         (i32([[0, 1]]), 8, "got int32"),
     ],
 )
-def test_a_table_that_cannot_be_packed(table, bits, pattern):
+def test_a_table_that_cannot_be_packed(backend, table, bits, pattern):
     with refused("quantize", pattern):
         ja.quantize(table, bits)
 
 
-def test_a_bad_row_is_refused_under_jit_and_counted_from_the_start():
-    table = np.zeros((70, 4096), np.float32)
-    table[66, 5] = np.nan
-    with refused("quantize", "row 66 ", error=RUN_TIME_ERRORS):
-        jax.block_until_ready(jax.jit(ja.quantize)(table))
-    assert not jax.jit(ja.quantize)(table[:66]).data.any()
+each_bad_row = pytest.mark.parametrize(
+    ("bits", "row", "reason"),
+    [
+        (8, [0, np.nan], "not finite"),
+        (4, [np.inf, 0], "not finite"),
+        (8, [-3e38, 3e38], "past the range of float32"),
+        (4, [0, 1e6], "past the range of float16"),
+    ],
+)
+
+
+@pytest.mark.needs(Promise.RAISES)
+@each_bad_row
+def test_under_jit_the_first_bad_row_is_named(backend, bits, row, reason):
+    table, pack = np.zeros((70, 4096), np.float32), jax.jit(lambda x: ja.quantize(x, bits))
+    table[66, 5:7], table[68] = row, np.nan
+    with refused("quantize", f"row 66 of the table is {reason}", error=RUN_TIME_ERRORS):
+        jax.block_until_ready(pack(table))
+    with refused("quantize", r"row \(1, 31\) ", error=RUN_TIME_ERRORS):
+        jax.block_until_ready(jax.vmap(pack)(table.reshape(2, 35, -1)))
+    assert_equal(pack(np.zeros_like(table)).dequantize(), np.zeros_like(table))
+
+
+@pytest.mark.needs(Promise.FILLS)
+@each_bad_row
+def test_where_nothing_can_raise_a_bad_row_reads_nan(backend, bits, row, reason):
+    q = jax.jit(lambda x: ja.quantize(x, bits))(f32([[2, 2], row]))
+    assert_equal(q.dequantize(), f32([[2, 2], [np.nan, np.nan]]))
+
+
+def test_data_that_a_tree_map_has_cast():
+    cast = jax.tree.map(lambda x: x.astype(BFLOAT16), ja.quantize([ROW]))
+    with refused("QuantizedTable.dequantize", "uint8, got bfloat16", "tree map", error=TypeError):
+        cast.dequantize()
+
+
+def test_flax_saves_and_loads_a_table():
+    serialization = pytest.importorskip("flax.serialization")
+    saved = serialization.to_bytes({"items": ja.quantize([ROW], 4)})
+    for bits in (4, 8):  # The saved bits win over those of the template.
+        loaded = serialization.from_bytes({"items": ja.quantize([[0, 0]], bits)}, saved)["items"]
+        assert_equal(ja.embedding(loaded, [0]), f32([ROW]))
+
+
+def test_flax_may_be_imported_after_a_table_is_made():
+    pytest.importorskip("flax")
+    program = """
+import sys, jax_aclnn as ja
+table = ja.quantize([[0, 15]], 4)
+assert "flax" not in sys.modules
+from flax.serialization import from_bytes, to_bytes
+assert from_bytes(table, to_bytes(table)).dequantize().tolist() == [[0, 15]]
+assert not any("jax_aclnn" in type(finder).__module__ for finder in sys.meta_path)
+"""
+    finish(start("-c", program))
 
 
 @pytest.mark.parametrize(

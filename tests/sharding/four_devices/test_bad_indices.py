@@ -166,6 +166,7 @@ def under_control_flow(flow, count, ids, lookup=ja.embedding, **options):
 
 
 IDS = np.arange(8, dtype=np.int32)
+each_typing = pytest.mark.parametrize("check_vma", [True, False])
 
 
 @pytest.mark.parametrize(
@@ -178,8 +179,9 @@ IDS = np.arange(8, dtype=np.int32)
         in_a_branch_after_another,
     ],
 )
-def test_raise_is_refused_where_only_some_devices_may_get(flow):
-    run, arrays = under_control_flow(flow, lambda: lax.axis_index("x"), IDS)
+@each_typing
+def test_raise_is_refused_where_only_some_devices_may_get(flow, check_vma):
+    run, arrays = under_control_flow(flow, lambda: lax.axis_index("x"), IDS, check_vma=check_vma)
     with refused("embedding", "only some of them", '"ignore"', error=ValueError):
         run.lower(*arrays)
 
@@ -194,8 +196,12 @@ def test_offsets_are_refused_where_only_some_devices_may_get():
 
 
 @pytest.mark.parametrize("flow", [in_a_branch, in_a_while_loop, in_a_scan])
-def test_control_flow_that_all_devices_share_raises_on_all(flow):
-    run, arrays = under_control_flow(flow, lambda: lax.pmax(lax.axis_index("x"), "x") - 1, IDS)
+@each_typing
+def test_control_flow_that_all_devices_share_raises_on_all(flow, check_vma):
+    def count():
+        return lax.pmax(lax.axis_index("x"), "x") - 1
+
+    run, arrays = under_control_flow(flow, count, IDS, check_vma=check_vma)
     bad = put(line(), replaced(IDS, {5: -1}), FIRST)
     check_raises_everywhere(
         lambda: run(arrays[0], bad), lambda: bad_index("embedding", -1, 1, ROWS)
@@ -203,15 +209,16 @@ def test_control_flow_that_all_devices_share_raises_on_all(flow):
     assert_equal(run(*arrays), TABLE[:8])
 
 
-def test_a_scan_raises_on_all_devices_without_check_vma():
-    run, arrays = under_control_flow(in_a_scan, lambda: 0, replaced(IDS, {5: -1}), check_vma=False)
-    check_raises_everywhere(lambda: run(*arrays), lambda: bad_index("embedding", -1, 1, ROWS))
+def test_a_bad_id_in_a_branch_before_a_collective_without_check_vma():
+    def summed(lookup, count):
+        return lax.psum(in_a_branch(lookup, count), "x")
 
-
-@pytest.mark.parametrize(("flow", "devices"), [(in_a_branch, [2]), (in_a_while_loop, [1, 2, 3])])
-def test_good_ids_run_in_any_control_flow_without_check_vma(flow, devices):
-    run, arrays = under_control_flow(flow, lambda: lax.axis_index("x"), IDS, check_vma=False)
-    assert_equal(run(*arrays), np.where(np.isin(IDS // 2, devices)[:, None], TABLE[:8], 0))
+    run, arrays = under_control_flow(summed, lambda: jnp.int32(2), IDS, check_vma=False)
+    bad = put(line(), replaced(IDS, {5: -1}), FIRST)
+    check_raises_everywhere(
+        lambda: run(arrays[0], bad), lambda: bad_index("embedding", -1, 1, ROWS)
+    )
+    assert_close(np.asarray(run(*arrays))[:2], TABLE[:8].reshape(4, 2, -1).sum(0))
 
 
 @each_kind

@@ -7,7 +7,16 @@ from jax import P
 
 import jax_aclnn as ja
 import reference
-from helpers import assert_close, assert_equal, i32, random_values, refused
+from helpers import (
+    PROMISES,
+    RUN_TIME_ERRORS,
+    Promise,
+    assert_close,
+    assert_equal,
+    i32,
+    random_values,
+    refused,
+)
 from sharding.four_devices.meshes import each_kind, exchanges, line, put
 from tables.model import Model, every_kind, packed, weighed, with_weights
 
@@ -93,3 +102,36 @@ def test_each_device_packs_its_own_rows(rng):
     table[5, 0] = np.inf
     with refused("quantize", "row 5 "):
         ja.quantize(put(mesh, table, P("x")))
+
+
+@pytest.mark.parametrize("kind", ["explicit", "auto", "shard_map"])
+@pytest.mark.parametrize("bits", [8, 4])
+def test_packing_under_jit_moves_no_rows_and_names_a_bad_one(backend, rng, kind, bits):
+    mesh, table = line("auto" if kind == "auto" else "explicit"), random_values(rng, (64, 4))
+
+    def pack(table):
+        return ja.quantize(table, bits)
+
+    if kind == "shard_map":
+        pack = jax.shard_map(pack, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+    compiled = jax.jit(pack).lower(put(mesh, table, P("x"))).compile()
+    assert_equal(compiled(put(mesh, table, P("x"))), ja.quantize(table, bits))
+    assert not exchanges(compiled)
+    table[37, 0] = np.nan
+    if Promise.FILLS in PROMISES[backend]:
+        values = np.asarray(compiled(put(mesh, table, P("x"))).dequantize())
+        assert np.flatnonzero(np.isnan(values).any(1)).tolist() == [37]
+        return
+    with refused("quantize", "row 5 " if kind == "shard_map" else "row 37 ", error=RUN_TIME_ERRORS):
+        jax.block_until_ready(compiled(put(mesh, table, P("x"))))
+
+
+def test_a_constant_table_is_packed_under_shard_map():
+    mesh, table = line(), jax.numpy.array([[0.0, 15.0]])
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+    def lookup(ids):
+        return ja.embedding(ja.quantize(table, 4), ids)
+
+    assert np.asarray(lookup(put(mesh, i32([0] * 4), P("x")))).tolist() == [[0, 15]] * 4
