@@ -194,6 +194,14 @@ def backend(request):
         yield request.param
 
 
+@pytest.fixture(autouse=True, scope="module")
+def short_collections():
+    """Spares later collections the objects that this file's tests leave in JAX's caches."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def x64_where_marked(request):
     if request.node.get_closest_marker("x64"):

@@ -3,8 +3,6 @@
 import doctest
 import importlib
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import jax
@@ -13,6 +11,7 @@ import numpy as np
 import pytest
 
 import jax_aclnn as ja
+from processes import finish, start
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -48,8 +47,7 @@ def test_the_blocks_of_a_page_run_as_one_script(page, tmp_path):
     runnable = [block for block in blocks if can_run(block)]
     script.write_text("\n".join(runnable), "utf-8")
     # A page may set up devices, which only a new process can.
-    run = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
+    finish(start(script, cwd=tmp_path))
     if missed := len(blocks) - len(runnable):
         pytest.skip(f"{missed} blocks need a library that does not load; the others passed")
 
