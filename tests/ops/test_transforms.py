@@ -24,7 +24,7 @@ from .examples import each_example, is_linear, linear_operands
 
 pytestmark = each_example
 # These transforms only compose the rules and primitives that the others test on every back end.
-on_cpu_only = pytest.mark.needs(Promise.KERNELS)
+not_on_xla = pytest.mark.needs(Promise.RAISES)
 
 
 @pytest.fixture
@@ -134,7 +134,7 @@ def test_vmap_over_no_examples(backend, call):
 
 
 @pytest.mark.parametrize("order", [1, -1], ids=["first operand outside", "first operand inside"])
-@on_cpu_only
+@not_on_xla
 def test_nested_vmap(backend, calls, order):
     call = calls[0]
     outer, within = only_first_and_all_but_first(call)[::order]
@@ -159,7 +159,7 @@ def test_jvp_of_each_operand_and_of_all(backend, rng, call):
         )
 
 
-@on_cpu_only
+@not_on_xla
 def test_vjp_without_jit(backend, rng, call):
     cotangent = like(rng, call.expected())
     function, point = fix_others(call.library, call.arrays, call.differentiable)
@@ -193,7 +193,7 @@ def test_hessian(backend, rng, call):
     compare_derivatives(call, by_jax, by_differences)
 
 
-@on_cpu_only
+@not_on_xla
 def test_third_order_in_reverse_mode(backend, rng, call):
     directions = like(rng, [call.arrays[i] for i in call.differentiable])
 
@@ -212,7 +212,7 @@ def test_third_order_in_reverse_mode(backend, rng, call):
     compare_derivatives(call, by_jax, by_differences)
 
 
-@on_cpu_only
+@not_on_xla
 def test_linear_transpose(backend, rng, call):
     cotangent = like(rng, call.expected())
 
@@ -234,7 +234,7 @@ def test_grad_of_vmap(backend, calls, which):
     check_lifted(lambda op: jax.vmap(op, in_axes), call, operands, looped(call.reference, in_axes))
 
 
-@on_cpu_only
+@not_on_xla
 def test_per_example_gradients(backend, calls):
     call = calls[0]
     in_axes = only_first_and_all_but_first(call)[1]
@@ -247,7 +247,7 @@ def test_per_example_gradients(backend, calls):
     assert_matches(grads(*operands), stack(estimates))
 
 
-@on_cpu_only
+@not_on_xla
 def test_scan(backend, calls):
     call = calls[0]
     in_axes = only_first_and_all_but_first(call)[1]
@@ -263,7 +263,7 @@ def test_scan(backend, calls):
     check_lifted(lift, call, batch(calls[:2], in_axes)[0], looped(call.reference, in_axes))
 
 
-@on_cpu_only
+@not_on_xla
 def test_checkpoint(backend, call):
     def by_jax(function):
         return grad_of(jax.checkpoint(energy_of(function)))
