@@ -61,8 +61,10 @@ PYBIND11_MODULE(_native, module) {
   module.def("set_simd_level", SetSimdLevel);
   module.def("huge_pages", HugePagesEnabled);
   module.def("set_huge_pages", EnableHugePages);
+#if defined(HAS_PROJECTION)
   module.def("project_onto_threads", ProjectOntoThreads);
   module.def("take_projected_savings", TakeProjectedSavings);
+#endif
 
   module.def("cuda_handlers", CudaHandlers);
   module.def("set_cuda_driver", cuda::SetDriverPath);

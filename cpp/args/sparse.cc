@@ -13,6 +13,13 @@ void RequirePaddedIds(const Buffer& ids, const GradientArgs& gradient) {
   Require(ids.element_bytes() == 8 || gradient.bound <= most, "a bound that fits the ids' dtype");
 }
 
+Precision PrecisionOf(const Call& call, std::string_view attribute, Dtype rows) {
+  if (!call.HasText(attribute)) return Precision::kFull;
+  const Precision precision = call.Choice(attribute, kPrecisionNames).value;
+  Require(precision == Precision::kFull || rows != Dtype::kFloat64, "full precision for float64");
+  return precision;
+}
+
 Updated UpdatedOf(const Call& call, std::string_view name) {
   const Updated array = {.before = call.Operand(name), .after = call.Result(name)};
   Require(SameType(array.before, array.after), "a result like the operand of its name");
@@ -27,6 +34,8 @@ GradientArgs::GradientArgs(const Call& call)
       sources(call.OptionalOperand("sources")),
       scales(call.OptionalOperand("scales")),
       factor(call.OptionalOperand("factor")),
+      tables(call.OptionalOperand("tables")),
+      precision(PrecisionOf(call, "precision", rows.dtype)),
       real(Widened(rows.dtype)),
       axis(AxisOf(call, rows)),
       bound(index.bound) {
@@ -46,6 +55,9 @@ GradientArgs::GradientArgs(const Call& call)
   Require(!scales || (SameShape(*scales, ids) && scales->dtype == real),
           "a widened scale for each id");
   Require(!factor || IsSetting(*factor), "a widened factor for each group");
+  if (tables) RequireIdDtype(*tables);
+  Require(!tables || (axis == 0 && tables->rank == 2 && tables->dims[1] == 3),
+          "three numbers for each table");
 }
 
 bool GradientArgs::HasRows(const Buffer& buffer, int64_t length) const {
@@ -65,23 +77,16 @@ SparseMergeArgs::SparseMergeArgs(const Call& call)
   if (firsts) RequirePaddedIds(*firsts, gradient);
 }
 
-SparseCoalesceArgs::SparseCoalesceArgs(const Call& call)
-    : gradient(call), ids(call.Result("ids")), merged(call.Result("merged")) {
-  Require(merged.dtype == gradient.real && gradient.HasRows(merged, gradient.count),
-          "a widened row for each id");
-  RequirePaddedIds(ids, gradient);
-}
-
-SparseAddArgs::SparseAddArgs(const Call& call) : gradient(call), table(UpdatedOf(call, "table")) {
-  const Dtype dtype = table.after.dtype;
-  Require(gradient.HasRows(table.after, gradient.bound), "a table of the gradient's shape");
-  Require(gradient.rows.dtype == dtype || gradient.rows.dtype == Widened(dtype),
-          "rows of the table's dtype, or of the widened one");
+SparseAddArgs::SparseAddArgs(const Call& call)
+    : gradient(call), table(call.Result("table")), initial(InitialValueOf(call, "table", table)) {
+  Require(gradient.HasRows(table, gradient.bound), "a table of the gradient's shape");
+  Require(Widened(table.dtype) == gradient.real, "rows that widen as the table does");
 }
 
 SparseStepArgs::SparseStepArgs(const Call& call)
     : gradient(call),
       rule(call.Choice("rule", Rules::kInfos)),
+      precision(PrecisionOf(call, "step_precision", gradient.real)),
       decay(call.OptionalOperand("decay")),
       old_table(call.OptionalOperand("table")),
       new_table(call.OptionalResult("table")),
@@ -104,13 +109,15 @@ SparseStepArgs::SparseStepArgs(const Call& call)
           "only results that the rule gives");
   Require(!decay || (gradient.IsSetting(*decay) && old_table),
           "a widened decay for each group, and a table");
+  Require(!rule.reads_weights || old_table, "a table for a rule that reads it");
   Require(!old_table || (Widened(old_table->dtype) == gradient.real &&
                          gradient.HasRows(*old_table, gradient.bound)),
           "a table of the gradient's shape");
   Require(!new_table || (old_table && SameType(*old_table, *new_table)),
           "a result like the operand of its name");
-  Require(!steps || (steps->dtype == gradient.real && gradient.HasRows(*steps, gradient.count)),
-          "a widened step for each id");
+  Require(!steps ||
+              (Widened(steps->dtype) == gradient.real && gradient.HasRows(*steps, gradient.count)),
+          "a step for each id");
 }
 
 }  // namespace jax_aclnn

@@ -13,7 +13,10 @@ namespace jax_aclnn {
 // TERMS: ids [G, count], rows [G, m, *row], sources? and scales? [G, count], and factor? [G].
 // Row r of the gradient is factor * (the sum, in order of k and from zero, of scales[k] *
 // rows[sources[k]] over the k with ids[k] == r). Ids outside [0, bound) are padding, whose terms
-// are never read.
+// are never read. It is rounded as the attribute "precision" says.
+//
+// tables? [n, 3], of int64 or int32, may say for one group that the ids lie table by table. Each
+// entry has a number of ids, and the first row and the number of rows of the table that they name.
 struct GradientArgs {
   explicit GradientArgs(const Call& call);
 
@@ -24,7 +27,8 @@ struct GradientArgs {
 
   IndexArg index;
   Buffer rows;
-  std::optional<Buffer> sources, scales, factor;
+  std::optional<Buffer> sources, scales, factor, tables;
+  Precision precision;
   Dtype real;  // The widened dtype of the rows.
   int64_t axis, groups, count, bound, width;
   int64_t source_rows;  // m
@@ -46,30 +50,25 @@ struct SparseMergeArgs {
   std::optional<Buffer> firsts;
 };
 
-// TERMS -> ids merged: the distinct ids in order and their widened rows, then `bound` and zeros.
-struct SparseCoalesceArgs {
-  explicit SparseCoalesceArgs(const Call& call);
-
-  GradientArgs gradient;
-  Buffer ids, merged;
-};
-
-// table TERMS -> table [G, bound, *row], plus the gradient, rounded once.
+// table? TERMS -> table [G, bound, *row], which is the table, or zeros, plus the gradient.
 struct SparseAddArgs {
   explicit SparseAddArgs(const Call& call);
 
   GradientArgs gradient;
-  Updated table;
+  Buffer table;
+  std::optional<Buffer> initial;
 };
 
 // TERMS settings... decay? states... table? -> steps? table? states..., where the attribute "rule"
 // picks the settings and states from core/rules.h. A step is the rule's, less decay times the row
-// of the table. `steps` is widened, in first-position layout. The table gains them, rounded once.
+// of the table, rounded as the attribute "step_precision" says. `steps` is in first-position
+// layout. The table gains the steps.
 struct SparseStepArgs {
   explicit SparseStepArgs(const Call& call);
 
   GradientArgs gradient;
   const RuleInfo& rule;
+  Precision precision;
   Buffer settings[kMostSettings] = {};
   Updated states[kMostStates] = {};
   std::optional<Buffer> decay, old_table, new_table, steps;

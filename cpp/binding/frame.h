@@ -39,6 +39,7 @@ template <typename Base>
 class FrameCall : public Base {
  public:
   int64_t Integer(std::string_view name) const final { return Attribute<int64_t>(name); }
+  bool HasText(std::string_view name) const final { return frame_.attributes.contains(name); }
   std::string_view Text(std::string_view name) const final {
     return Attribute<std::string_view>(name);
   }

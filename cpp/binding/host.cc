@@ -11,8 +11,10 @@ class XlaHostCall final : public FrameCall<HostCall>, Workers {
   XlaHostCall(ffi::ThreadPool pool, const Frame& frame) : FrameCall(frame), pool_(pool) {}
 
   const Workers& workers() const override {
-    const Workers* projected = ProjectedWorkers();
-    return projected ? *projected : *this;
+#if defined(HAS_PROJECTION)
+    if (const Workers* projected = ProjectedWorkers()) return *projected;
+#endif
+    return *this;
   }
   int64_t threads() const override { return std::max<int64_t>(pool_.num_threads(), 1); }
   void Schedule(std::function<void()> task) const override { pool_.Schedule(std::move(task)); }

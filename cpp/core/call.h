@@ -30,6 +30,7 @@ class Call {
   int64_t result_count() const { return lists_[kResults].count; }
 
   virtual int64_t Integer(std::string_view attribute) const = 0;
+  virtual bool HasText(std::string_view attribute) const = 0;
   virtual std::string_view Text(std::string_view attribute) const = 0;
 
   // The entry of `table` whose name the attribute holds.

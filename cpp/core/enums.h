@@ -27,6 +27,12 @@ constexpr Named<BagMode> kBagModeNames[] = {{"sum", BagMode::kSum},
                                             {"argmax", BagMode::kArgmax},
                                             {"pick", BagMode::kPick}};
 
+// What a bag's weighted sum is divided by: 1, the sum of its weights, or the root of their
+// squares'.
+enum class Pooling { kSum, kMean, kSqrtn };
+constexpr Named<Pooling> kPoolingNames[] = {
+    {"sum", Pooling::kSum}, {"mean", Pooling::kMean}, {"sqrtn", Pooling::kSqrtn}};
+
 // How the values that meet in one cell combine. In a maximum or a minimum, a NaN wins.
 enum class Reduction { kSum, kMax, kMin, kProduct, kLast };
 constexpr Named<Reduction> kReductionNames[] = {{"sum", Reduction::kSum},
@@ -37,6 +43,12 @@ constexpr Named<Reduction> kReductionNames[] = {{"sum", Reduction::kSum},
 
 // Why a row cannot be quantized. Python's `Fault` has the same numbers.
 enum class RowFault { kNone, kNotFinite, kPastTheRange };
+
+// What a float32 value is rounded to, before it is used as float32 again.
+enum class Precision { kFull, kBfloat16, kFloat16 };
+constexpr Named<Precision> kPrecisionNames[] = {{"full", Precision::kFull},
+                                                {"bfloat16", Precision::kBfloat16},
+                                                {"float16", Precision::kFloat16}};
 
 // What a report found fault with.
 enum class Subject { kIndex, kOffsets, kFeatureIndex, kFeatureOffsets, kRows };

@@ -1,16 +1,16 @@
 // The optimizers of sparse_step. To add one, write its struct and list it in `Rules`.
 //
-// kInfo names the rule's operands. Update() turns `row`, one row's gradient, into its step, and
-// advances that row's state. After the width it takes the settings and then the states, in the
-// order of kInfo. The back end supplies `math`, which has Sqrt(x) and MeanSquare(row, width).
-// On a GPU, `row` is one thread's part of the row, and only MeanSquare() sees the rest.
+// kInfo names the rule's operands. Update() turns one row's gradient into its step, and advances
+// that row's state. After the row it takes the settings and then the states, in the order of kInfo.
+// The back end supplies `math`, which has Sqrt(x), Pow(x, y) and MeanSquare(values, width). On a
+// GPU, the row is one thread's part of the row, and only MeanSquare() sees the rest.
 #pragma once
 
 #include <cstdint>
 
 namespace jax_aclnn {
 
-constexpr int kMostSettings = 4, kMostStates = 2;
+constexpr int kMostSettings = 8, kMostStates = 3;
 
 struct RuleInfo {
   struct State {
@@ -20,7 +20,8 @@ struct RuleInfo {
 
   const char* name;
   const char* settings[kMostSettings] = {};
-  State states[kMostStates] = {};
+  State states[kMostStates] = {};  // Only the first may be for each row.
+  bool reads_weights = false;
 
   constexpr int setting_count() const {
     int count = 0;
@@ -35,12 +36,19 @@ struct RuleInfo {
   }
 };
 
+template <typename Real>
+struct RuleRow {
+  Real* __restrict step;           // At first the gradient.
+  const Real* __restrict weights;  // Only if the rule reads them.
+  int64_t width;
+};
+
 struct Sgd {
   static constexpr RuleInfo kInfo = {.name = "sgd", .settings = {"rate"}};
 
   template <typename Math, typename Real>
-  static void Update(const Math&, Real* row, int64_t width, Real rate) {
-    for (int64_t i = 0; i < width; ++i) row[i] *= -rate;
+  static void Update(const Math&, RuleRow<Real> row, Real rate) {
+    for (int64_t i = 0; i < row.width; ++i) row.step[i] *= -rate;
   }
 };
 
@@ -49,11 +57,11 @@ struct Adagrad {
       .name = "adagrad", .settings = {"rate", "eps"}, .states = {{.name = "squares"}}};
 
   template <typename Math, typename Real>
-  static void Update(const Math& math, Real* __restrict row, int64_t width, Real rate, Real eps,
+  static void Update(const Math& math, RuleRow<Real> row, Real rate, Real eps,
                      Real* __restrict squares) {
-    for (int64_t i = 0; i < width; ++i) {
-      squares[i] += row[i] * row[i];
-      row[i] = -rate * (row[i] / (math.Sqrt(squares[i]) + eps));
+    for (int64_t i = 0; i < row.width; ++i) {
+      squares[i] += row.step[i] * row.step[i];
+      row.step[i] = -rate * (row.step[i] / (math.Sqrt(squares[i]) + eps));
     }
   }
 };
@@ -64,11 +72,10 @@ struct RowwiseAdagrad {
                                      .states = {{.name = "squares", .per_row = true}}};
 
   template <typename Math, typename Real>
-  static void Update(const Math& math, Real* row, int64_t width, Real rate, Real eps,
-                     Real* square) {
-    *square += math.MeanSquare(row, width);
+  static void Update(const Math& math, RuleRow<Real> row, Real rate, Real eps, Real* square) {
+    *square += math.MeanSquare(row.step, row.width);
     const Real factor = -rate / (math.Sqrt(*square) + eps);
-    for (int64_t i = 0; i < width; ++i) row[i] *= factor;
+    for (int64_t i = 0; i < row.width; ++i) row.step[i] *= factor;
   }
 };
 
@@ -79,13 +86,61 @@ struct Adam {
                                      .states = {{.name = "squares"}, {.name = "means"}}};
 
   template <typename Math, typename Real>
-  static void Update(const Math& math, Real* __restrict row, int64_t width, Real rate, Real eps,
-                     Real mean_gain, Real square_gain, Real* __restrict squares,
-                     Real* __restrict means) {
-    for (int64_t i = 0; i < width; ++i) {
-      means[i] += mean_gain * (row[i] - means[i]);
-      squares[i] += square_gain * (row[i] * row[i] - squares[i]);
-      row[i] = -rate * (means[i] / (math.Sqrt(squares[i]) + eps));
+  static void Update(const Math& math, RuleRow<Real> row, Real rate, Real eps, Real mean_gain,
+                     Real square_gain, Real* __restrict squares, Real* __restrict means) {
+    for (int64_t i = 0; i < row.width; ++i) {
+      means[i] += mean_gain * (row.step[i] - means[i]);
+      squares[i] += square_gain * (row.step[i] * row.step[i] - squares[i]);
+      row.step[i] = -rate * (means[i] / (math.Sqrt(squares[i]) + eps));
+    }
+  }
+};
+
+struct RowwiseAdam {
+  static constexpr RuleInfo kInfo = {
+      .name = "rowwise_adam",
+      .settings = {"rate", "eps", "mean_gain", "square_gain"},
+      .states = {{.name = "squares", .per_row = true}, {.name = "means"}}};
+
+  template <typename Math, typename Real>
+  static void Update(const Math& math, RuleRow<Real> row, Real rate, Real eps, Real mean_gain,
+                     Real square_gain, Real* __restrict square, Real* __restrict means) {
+    *square += square_gain * (math.MeanSquare(row.step, row.width) - *square);
+    const Real factor = -rate / (math.Sqrt(*square) + eps);
+    for (int64_t i = 0; i < row.width; ++i) {
+      means[i] += mean_gain * (row.step[i] - means[i]);
+      row.step[i] = factor * means[i];
+    }
+  }
+};
+
+// `power` is the exponent of the sum of squares, which is not negative. A rate of 0 changes
+// nothing.
+struct Ftrl {
+  static constexpr RuleInfo kInfo = {.name = "ftrl",
+                                     .settings = {"rate", "power", "l1", "l2", "beta"},
+                                     .states = {{.name = "squares"}, {.name = "linear"}},
+                                     .reads_weights = true};
+
+  template <typename Math, typename Real>
+  static void Update(const Math& math, RuleRow<Real> row, Real rate, Real power, Real l1, Real l2,
+                     Real beta, Real* __restrict squares, Real* __restrict linear) {
+    const auto update = [=](const auto& raised) {
+      const Real damping = 2 * l2 + beta / rate;
+      for (int64_t i = 0; i < row.width; ++i) {
+        const Real before = raised(squares[i]);
+        const Real after = raised(squares[i] += row.step[i] * row.step[i]);
+        const Real sum = linear[i] += row.step[i] - (after - before) / rate * row.weights[i];
+        const Real excess = (sum < -l1 ? -l1 : sum > l1 ? l1 : sum) - sum;
+        row.step[i] = excess / (excess == 0 ? 1 : after / rate + damping) - row.weights[i];
+      }
+    };
+    if (rate == 0) {
+      for (int64_t i = 0; i < row.width; ++i) row.step[i] = 0;
+    } else if (power == Real{0.5}) {
+      update([&](Real x) { return math.Sqrt(x); });
+    } else {
+      update([&](Real x) { return math.Pow(x, power); });
     }
   }
 };
@@ -96,6 +151,6 @@ struct RuleList {
   static constexpr RuleInfo kInfos[] = {Rule::kInfo...};
 };
 
-using Rules = RuleList<Sgd, Adagrad, RowwiseAdagrad, Adam>;
+using Rules = RuleList<Sgd, Adagrad, RowwiseAdagrad, Adam, RowwiseAdam, Ftrl>;
 
 }  // namespace jax_aclnn

@@ -3,6 +3,7 @@
 
 #include <atomic>
 
+#include "cpu/bag_sums.h"
 #include "cpu/handlers.h"
 #include "cpu/row_writes.h"
 #include "cpu/simd.h"
@@ -30,7 +31,7 @@ int64_t GrainOfBags(const BagArgs& op, int64_t row_bytes) {
   return GrainFor((op.length / op.bags + 1) * row_bytes);
 }
 
-// Calls kernel(run) on runs that cover all the bags.
+// Calls kernel(run) on runs that cover all the bags. Each thread has its own copy of `kernel`.
 template <typename Kernel>
 void ForRuns(const Workers& workers, const HostBags& op, const Kernel& kernel) {
   if (op.pooled.size() == 0) return op.CheckIds();
@@ -41,15 +42,17 @@ void ForRuns(const Workers& workers, const HostBags& op, const Kernel& kernel) {
   const auto run_range = [&](int64_t first, int64_t end) {
     const Scratch<> scratch(op.width * SizeOf(Widened(dtype)));
     BagRun::Bag bags[kBagsPerRun];
+    Kernel own = kernel;
     while (first < end) {
       const int64_t count = std::min({kBagsPerRun, end - first, per_group - first % per_group});
-      for (int64_t i = 0; i < count; ++i) {
-        const int64_t list = (first + i) / op.bags, bag = (first + i) % op.bags;
+      for (int64_t i = 0, list = first / op.bags, bag = first % op.bags; i < count; ++i) {
         bags[i] = {.list_begin = list * op.length,
                    .begin = op.starts.Start(list, bag),
                    .end = op.starts.Start(list, bag + 1)};
+        if (++bag == op.bags) bag = 0, ++list;
       }
       const BagRun run = {.dtype = dtype,
+                          .bits = op.bits,
                           .mode = op.mode,
                           .table = op.table.data + first / per_group * op.bound * row_bytes,
                           .bound = op.bound,
@@ -63,12 +66,39 @@ void ForRuns(const Workers& workers, const HostBags& op, const Kernel& kernel) {
                           .weights = op.weights,
                           .positions = op.positions ? op.positions + first * op.width : nullptr,
                           .scratch = scratch.get()};
-      if (!kernel(run)) all_valid = false;
+      if (!own(run)) all_valid = false;
       first += count;
     }
   };
   ParallelFor(workers, total, GrainOfBags(op, std::max(row_bytes, kCacheLineBytes)), run_range);
   if (!all_valid) op.CheckIds();
+}
+
+void Pool(const Workers& workers, const BagArgs& args) {
+  const HostBags op(workers, args);
+  PrepareResult(op.pooled);
+  if (op.mode != BagMode::kSum && op.mode != BagMode::kMean) {
+    return ForRuns(workers, op, ActiveKernels().select_from_bags);
+  }
+  const int64_t row_bytes = op.width * op.table.element_bytes();
+  const BagInput input = {.ids = op.ids.ids(),
+                          .bound = op.bound,
+                          .padding = op.padding,
+                          .weights = op.weights,
+                          .pooling = op.mode == BagMode::kMean ? Pooling::kMean : Pooling::kSum};
+  WithReal(op.table.dtype, [&](auto zero) {
+    ForRuns(workers, op, [&, sums = BagSums<decltype(zero)>()](const BagRun& run) mutable {
+      return sums.Sum(input, {run.bags, run.bags + run.bag_count},
+                      {.dtype = run.dtype,
+                       .bits = run.bits,
+                       .table = run.table,
+                       .row_bytes = row_bytes,
+                       .is_cached = op.bound * row_bytes <= kCachedTableBytes,
+                       .pooled = run.pooled,
+                       .pooled_stride_bytes = op.pooled.bytes() / (op.lists * op.bags),
+                       .widens = op.pooled.dtype != run.dtype});
+    });
+  });
 }
 
 // For each id, the row that its term goes to, or -1, the bag it comes from, and for a mean its
@@ -115,18 +145,9 @@ struct Contributions {
 
 }  // namespace
 
-void EmbeddingBag(const HostCall& call) {
-  const HostBags op(call.workers(), BagArgs::OfEmbeddingBag(call));
-  PrepareResult(op.pooled);
-  ForRuns(call.workers(), op, ActiveKernels().pool);
-}
+void EmbeddingBag(const HostCall& call) { Pool(call.workers(), BagArgs::OfEmbeddingBag(call)); }
 
-void QuantizedBag(const HostCall& call) {
-  const HostBags op(call.workers(), BagArgs::OfQuantized(call));
-  PrepareResult(op.pooled);
-  ForRuns(call.workers(), op,
-          [&](const BagRun& run) { return ActiveKernels().pool_quantized(run, op.bits); });
-}
+void QuantizedBag(const HostCall& call) { Pool(call.workers(), BagArgs::OfQuantized(call)); }
 
 void EmbeddingBagDots(const HostCall& call) {
   const HostBags op(call.workers(), BagArgs::OfDots(call));

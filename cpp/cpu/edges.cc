@@ -4,7 +4,7 @@
 #include <atomic>
 
 #include "cpu/handlers.h"
-#include "cpu/simd.h"
+#include "cpu/runs.h"
 #include "host/index.h"
 #include "host/memory.h"
 
@@ -52,6 +52,51 @@ int64_t NodeAtUnit(const EdgeRun& run, int64_t nodes, int64_t unit) {
   return std::partition_point(run.starts, run.starts + nodes, is_before) - run.starts;
 }
 
+// With one head and no keys, a node's edges are a bag.
+template <typename Real>
+bool SumAsBags(const EdgeRun& given) {
+  const EdgeRun run = given;
+  const Real* const weights = reinterpret_cast<const Real*>(run.weights);
+  const int64_t row_bytes = run.width * SizeOf(run.dtype);
+  const RunSums job = {.dtype = run.dtype,
+                       .table = run.rows,
+                       .row_bytes = row_bytes,
+                       .is_cached = run.bound * row_bytes <= kCachedTableBytes,
+                       .pooled = run.pooled,
+                       .pooled_stride_bytes = run.width * int64_t{sizeof(Real)},
+                       .widens = true};
+  RunLists<Real> lists;
+  bool all_valid = true;
+  for (int64_t first = run.first_node, end; first < run.end_node; first = end) {
+    const int32_t* const starts = run.starts + first;
+    const int64_t most = std::min(run.end_node - first, kListedRows);
+    const int64_t nodes =
+        std::upper_bound(starts + 2, starts + most + 1, starts[0] + kListedRows) - starts - 1;
+    const int64_t count = starts[nodes] - starts[0];
+    lists.Reserve(count, nodes);
+    int64_t* const rows = lists.rows.data();
+    bool are_valid = true;
+    for (int64_t k = 0; k < count; ++k) {
+      const int64_t edge = run.order ? run.order[starts[0] + k] : starts[0] + k;
+      are_valid &= InRange(rows[k] = run.senders[edge], run.bound);
+      if (weights) lists.weights[k] = weights[edge];
+    }
+    for (int64_t node = 0, k = 0, kept = 0; node < nodes; ++node) {
+      const int64_t node_end = starts[node + 1] - starts[0];
+      for (; !are_valid && k < node_end; ++k) {
+        lists.weights[kept] = lists.weights[k];
+        rows[kept] = rows[k];
+        kept += InRange(rows[k], run.bound);
+      }
+      lists.ends[node] = are_valid ? node_end : kept;
+    }
+    lists.Sum(job, first, nodes, weights, false);
+    all_valid &= are_valid;
+    end = first + nodes;
+  }
+  return all_valid;
+}
+
 void WalkEdges(const Workers& workers, const EdgeArgs& op, bool (*kernel)(const EdgeRun&)) {
   const Index senders(op.senders), receivers(op.receivers);
   const int64_t nodes = op.sorted.bound, units = nodes + op.sorted.count;
@@ -86,7 +131,9 @@ void EdgeReduce(const HostCall& call) {
     FillZero(call.workers(), op.pooled.data, op.pooled.bytes());
     if (op.ties) FillZero(call.workers(), op.ties->data, op.ties->bytes());
   }
-  WalkEdges(call.workers(), op, ActiveKernels().reduce_edges);
+  const bool are_bags = op.reduction == Reduction::kSum && op.heads == 1 && !op.sender_keys;
+  const auto sum = op.rows.dtype == Dtype::kFloat64 ? SumAsBags<double> : SumAsBags<float>;
+  WalkEdges(call.workers(), op, are_bags ? sum : ActiveKernels().reduce_edges);
 }
 
 void EdgeDots(const HostCall& call) {

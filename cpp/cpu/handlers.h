@@ -28,7 +28,6 @@ void CheckFeatures(const HostCall& call);
 void Report(const HostCall& call);
 void After(const HostCall& call);
 void SparseMerge(const HostCall& call);
-void SparseCoalesce(const HostCall& call);
 void SparseAdd(const HostCall& call);
 void SparseStep(const HostCall& call);
 
@@ -57,7 +56,6 @@ inline constexpr NamedHandler kHandlers[] = {
     {"report", Report},
     {"after", After},
     {"sparse_merge", SparseMerge},
-    {"sparse_coalesce", SparseCoalesce},
     {"sparse_add", SparseAdd},
     {"sparse_step", SparseStep},
 };

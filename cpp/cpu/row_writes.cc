@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstring>
 
+#include "cpu/repeats.h"
 #include "cpu/simd.h"
 #include "host/memory.h"
 
@@ -146,24 +147,8 @@ class TableReducer : public Reducer {
   virtual void Write(const Segments& segments) const = 0;
 
   void Reduce(const Segments& segments) override {
-    if (traits.row_cost == 0) return Write(segments);
-    if (!segments.is_sorted) {
-      Fill(segments);
-      return Write(segments);
-    }
-    const int64_t rows = CeilDiv(kFillBytes, TableRowBytes(write_));
-    const Keys& keys = segments.keys;
-    Segments block = segments;
-    for (; block.first_row < segments.end_row; block.first_row = block.end_row) {
-      block.end_row = std::min(block.first_row + rows, segments.end_row);
-      const uint64_t* const end = std::partition_point(
-          block.keys.data, keys.data + keys.count,
-          [&](const uint64_t& key) { return keys.id(&key - keys.data) < block.end_row; });
-      block.keys.count = end - block.keys.data;
-      Fill(block);
-      Write(block);
-      block.keys.data = end;
-    }
+    if (traits.row_cost > 0) Fill(segments);
+    Write(segments);
   }
 
   const RowWrite& write_;
@@ -185,66 +170,69 @@ bool Streams(const RowWrite& write) {
              0;
 }
 
-// Sums that round at every step can be added to the table one term at a time, with no sort.
-bool AddsUnsorted(const RowWrite& write) {
-  const Dtype dtype = write.table.dtype;
-  return IsFloat(dtype) && !IsHalf(dtype) && !write.terms.positions && !Streams(write);
-}
-
 class SumReducer final : public TableReducer {
  public:
   explicit SumReducer(const RowWrite& write)
       : TableReducer(write, FillsAsItGoes(write) || Streams(write),
-                     kCacheLineBytes / CellBytes(write), !AddsUnsorted(write)) {}
+                     kCacheLineBytes / CellBytes(write), /*needs_sorting=*/Streams(write)) {}
 
  private:
   void Reduce(const Segments& segments) override {
     if (!Streams(write_) || segments.columns < traits.width) return TableReducer::Reduce(segments);
-    const Dtype dtype = write_.table.dtype;
-    const Scratch<> rows(std::max(traits.width * SizeOf(Widened(dtype)), kBatchBytes));
-    ActiveKernels().merge_rows({.keys = segments.keys,
-                                .terms = TermsOfGroup(write_, segments.group),
-                                .columns = segments.columns,
-                                .row = rows.get(),
-                                .out_dtype = dtype,
-                                .out = TableOfGroup(write_, segments.group),
-                                .fills = true,
-                                .first_row = segments.first_row,
-                                .end_row = segments.end_row});
+    char* const table = TableOfGroup(write_, segments.group);
+    ActiveKernels().zero_unnamed_rows(table, TableRowBytes(write_), segments.first_row,
+                                      segments.end_row, segments.keys);
+    MergeAndFinish(Repeats(segments), {.terms = TermsOfGroup(write_, segments.group),
+                                       .out_dtype = write_.table.dtype,
+                                       .out = table,
+                                       .streams_by_id = true});
   }
 
   void Write(const Segments& segments) const override {
-    const Dtype dtype = write_.table.dtype;
-    if (!segments.is_sorted) {
-      const int64_t bytes = (segments.end_row - segments.first_row) * TableRowBytes(write_);
-      return ActiveKernels().add_keyed(
-          {.table = TableOfGroup(write_, segments.group),
-           .keys = segments.keys,
-           .terms = TermsOfGroup(write_, segments.group),
-           .is_cached = traits.row_cost > 0 && bytes <= 4 * kFillBytes});
+    const int64_t bytes = (segments.end_row - segments.first_row) * TableRowBytes(write_);
+    const KeyedAdd job = {.dtype = write_.table.dtype,
+                          .table = TableOfGroup(write_, segments.group),
+                          .keys = segments.keys,
+                          .terms = TermsOfGroup(write_, segments.group),
+                          .first_column = segments.first_column,
+                          .columns = segments.columns,
+                          .is_cached = traits.row_cost > 0 && bytes <= kCachedTableBytes};
+    IsHalf(job.dtype) ? AddToHalves(segments, job) : ActiveKernels().add_keyed(job);
+  }
+
+  // A half type is rounded once, so a row that has several terms is widened while it gains them.
+  static void AddToHalves(const Segments& segments, KeyedAdd job) {
+    const Kernels& kernels = ActiveKernels();
+    const Repeats repeats(segments, /*all_repeat=*/job.terms.positions);
+    const int64_t width = job.terms.width, count = repeats.repeated.count;
+    const Scratch<float> sums(count * width);
+    const auto cells = [&](int64_t i) {
+      return job.table + (repeats.repeated.id(i) * width + job.first_column) * SizeOf(job.dtype);
+    };
+    for (int64_t i = 0; i < count; ++i) {
+      __builtin_prefetch(cells(std::min(i + 8, count - 1)));
+      kernels.widen(job.dtype, &sums[i * width + job.first_column], cells(i), job.columns);
     }
-    const Scratch<> scratch(write_.terms.positions ? segments.columns * SizeOf(Widened(dtype)) : 0);
-    ActiveKernels().add_sorted({.dtype = dtype,
-                                .table = TableOfGroup(write_, segments.group),
-                                .keys = segments.keys,
-                                .terms = TermsOfGroup(write_, segments.group),
-                                .first_column = segments.first_column,
-                                .columns = segments.columns,
-                                .scratch = scratch.get()});
+    repeats.AddTerms(reinterpret_cast<char*>(sums.get()), job.terms, job.first_column, job.columns);
+    for (int64_t i = 0; i < count; ++i) {
+      kernels.narrow(job.dtype, cells(i), &sums[i * width + job.first_column], job.columns);
+    }
+    job.keys = repeats.singles;
+    kernels.add_keyed(job);
   }
 };
 
 class LastReducer final : public TableReducer {
  public:
   explicit LastReducer(const RowWrite& write)
-      : TableReducer(write, FillsAsItGoes(write), /*column_step=*/0, /*needs_sorting=*/true) {}
+      : TableReducer(write, FillsAsItGoes(write), /*column_step=*/0, /*needs_sorting=*/false) {}
 
  private:
   void Write(const Segments& segments) const override {
-    ActiveKernels().put_sorted({.table = TableOfGroup(write_, segments.group),
-                                .rows = TermsOfGroup(write_, segments.group).rows,
-                                .row_bytes = TermBytes(write_),
-                                .keys = segments.keys});
+    ActiveKernels().put_keyed({.table = TableOfGroup(write_, segments.group),
+                               .rows = TermsOfGroup(write_, segments.group).rows,
+                               .row_bytes = TermBytes(write_),
+                               .keys = segments.keys});
   }
 };
 

@@ -17,6 +17,8 @@ namespace {
 
 // A task's keys, and the spare copy that a sort needs, stay in the second-level cache.
 constexpr int64_t kMostCachedKeys = 16 << 10;
+// A table with up to this many ids is one task, unless the threads need it divided.
+constexpr int64_t kMostUndividedKeys = 64 << 10;
 // A chunk has a count for every bin, which it takes this many ids to be worth.
 constexpr int64_t kFewestChunkIds = 4 << 10;
 constexpr int64_t kMostChunkIds = 1 << 30;  // Its counts have 32 bits.
@@ -27,13 +29,12 @@ constexpr int64_t kTasksPerThread = 8, kBinsPerTask = 4;
 
 int BitsFor(int64_t values) { return std::bit_width<uint64_t>(std::max<int64_t>(values, 1) - 1); }
 
-// The sorted keys of the destinations [first, end).
+// The keys of the destinations [first, end). They are sorted if they span several groups.
 struct Piece {
   uint64_t first, end;
   const uint64_t* keys;
   int64_t count;
   int64_t first_column, columns;
-  bool is_sorted = true;  // It may be false only within one group.
   int64_t keys_before = 0;
 };
 
@@ -46,27 +47,41 @@ class KeyFormat {
             "an id and its position to fit 64 bits together");
   }
 
-  uint64_t destinations() const {
-    return (static_cast<uint64_t>(to_.groups - 1) << id_bits) + to_.bound;
+  // Here a window counts the ids of all the groups, and its rows are destinations.
+  Window WindowOfGroups(int64_t first, int64_t end) const {
+    return {first * to_.count, end * to_.count, first << id_bits,
+            ((end - 1) << id_bits) + to_.bound};
   }
 
-  // Calls visit(key) for each id in range among [begin, end) of all the groups' ids.
+  // Calls visit(key) for each id in range among [begin, end), which lie within the window.
   template <typename Visit>
-  void ForKeys(int64_t begin, int64_t end, const Visit& visit) const {
+  void ForKeys(const Window& window, int64_t begin, int64_t end, const Visit& visit) const {
+    const bool is_table = !to_.windows.empty();
+    const uint64_t least = is_table ? window.first_row : 0;
+    const uint64_t rows = is_table ? window.end_row - window.first_row : to_.bound;
     for (int64_t group = begin / to_.count; group * to_.count < end; ++group) {
       const int64_t first = std::max<int64_t>(begin - group * to_.count, 0);
       const int64_t last = std::min(end - group * to_.count, to_.count);
       const uint64_t base = static_cast<uint64_t>(group) << id_bits;
-      to_.OfGroup(group).Visit([=, bound = to_.bound, shift = shift](const auto* ids) {
+      to_.OfGroup(group).Visit([=, shift = shift](const auto* ids) {
         for (int64_t k = first; k < last; ++k) {
-          if (const int64_t id = ids[k]; InRange(id, bound)) visit((base + id) << shift | k);
+          if (const uint64_t id = ids[k]; id - least < rows) visit((base + id) << shift | k);
         }
       });
     }
   }
 
+  // Reduces a window as one task. `keys` has room for twice its ids. False if it skipped one.
+  bool ReduceWhole(const Window& window, uint64_t* keys) const {
+    CheckSources(window.begin, window.end);
+    uint64_t* next = keys;
+    ForKeys(window, window.begin, window.end, [&next](uint64_t key) { *next++ = key; });
+    Reduce(PieceOf(keys, next - keys, window.first_row, window.end_row, false));
+    return next - keys == window.end - window.begin;
+  }
+
   void CheckSources(int64_t begin, int64_t end) const {
-    if (!to_.sources.data) return;
+    if (!to_.sources.data || begin == end) return;
     const bool all_in_range = to_.sources.Visit([&](const auto* sources) {
       auto least = sources[begin], most = least;
       for (int64_t i = begin; i < end; ++i) {
@@ -95,8 +110,7 @@ class KeyFormat {
             .keys = sorts ? SortKeys(keys, keys + count, count, shift, first, end - first) : keys,
             .count = count,
             .first_column = 0,
-            .columns = reducer_.traits.width,
-            .is_sorted = sorts};
+            .columns = reducer_.traits.width};
   }
 
   void Reduce(const Piece& piece) const {
@@ -117,7 +131,6 @@ class KeyFormat {
                                   .id_mask = next - base - 1},
                          .first_column = piece.first_column,
                          .columns = piece.columns,
-                         .is_sorted = piece.is_sorted,
                          .keys_before = piece.keys_before});
       }
       keys = end;
@@ -140,14 +153,8 @@ bool ReduceWholeGroups(const Workers& workers, const Destinations& to, Reducer& 
   ParallelFor(workers, to.groups, GrainFor(group_cost), [&](int64_t group, int64_t end_group) {
     const Scratch<uint64_t> keys(2 * to.count);
     for (; group < end_group; ++group) {
-      const int64_t begin = group * to.count, end = begin + to.count;
-      format.CheckSources(begin, end);
-      uint64_t* next = keys.get();
-      format.ForKeys(begin, end, [&next](uint64_t key) { *next++ = key; });
-      const int64_t count = next - keys.get();
-      if (count < to.count) all_valid.store(false, std::memory_order_relaxed);
-      const uint64_t first = static_cast<uint64_t>(group) << format.id_bits;
-      format.Reduce(format.PieceOf(keys.get(), count, first, first + to.bound, false));
+      if (!format.ReduceWhole(format.WindowOfGroups(group, group + 1), keys.get()))
+        all_valid = false;
     }
   });
   return all_valid;
@@ -161,12 +168,13 @@ bool ReduceWholeGroups(const Workers& workers, const Destinations& to, Reducer& 
 // Only the planning of tasks is serial, and that depends on the numbers of chunks and bins alone.
 class BinnedReduction {
  public:
-  BinnedReduction(const Workers& workers, const Destinations& to, Reducer& reducer,
-                  int64_t total_cost)
+  BinnedReduction(const Workers& workers, const KeyFormat& format, const Reducer::Traits& traits,
+                  const Window& window, int64_t total_cost)
       : workers_(workers, total_cost / kChunkBytes),
-        format_(to, reducer),
-        traits_(reducer.traits),
-        ids_(to.groups * to.count),
+        format_(format),
+        traits_(traits),
+        window_(window),
+        ids_(window.end - window.begin),
         fair_cost_(CeilDiv(total_cost, workers_.threads())),
         task_cost_(CeilDiv(fair_cost_, kTasksPerThread)),
         chunks_(std::max(std::min(ids_ / kFewestChunkIds, workers_.threads()),
@@ -174,11 +182,11 @@ class BinnedReduction {
         keys_(ids_) {
     const int64_t tasks = std::max(CeilDiv(total_cost, task_cost_), CeilDiv(ids_, kMostCachedKeys));
     const int bin_bits = BitsFor(std::min(kBinsPerTask * tasks, kMostBins));
-    low_bits_ = std::max(BitsFor(format_.destinations()) - bin_bits, 0);
-    bins_ = ((format_.destinations() - 1) >> low_bits_) + 1;
+    const int64_t destinations = window.end_row - window.first_row;
+    low_bits_ = std::max(BitsFor(destinations) - bin_bits, 0);
+    bins_ = ((destinations - 1) >> low_bits_) + 1;
     bin_starts_ = Scratch<uint32_t>(chunks_ * (bins_ + 1));
-    // Destinations between one group's last row and the next group's first have no rows.
-    bin_cost_ = to.groups * to.bound * traits_.row_cost / bins_;
+    bin_cost_ = (total_cost - ids_ * key_cost()) / bins_;
   }
 
   bool Run() {
@@ -237,16 +245,20 @@ class BinnedReduction {
   int64_t key_cost() const { return traits_.key_cost + kSegmentKeyCost; }
 
   void Deal(int64_t chunk) const {
-    const int64_t begin = ChunkStart(chunk), end = ChunkStart(chunk + 1);
+    const int64_t begin = window_.begin + ChunkStart(chunk),
+                  end = window_.begin + ChunkStart(chunk + 1);
     const int low = format_.shift + low_bits_;
+    const uint64_t least = static_cast<uint64_t>(window_.first_row) << format_.shift;
     format_.CheckSources(begin, end);
     uint32_t slots[kMostBins + 1] = {};
-    format_.ForKeys(begin, end, [&slots, low](uint64_t key) { ++slots[key >> low]; });
+    format_.ForKeys(window_, begin, end,
+                    [&slots, low, least](uint64_t key) { ++slots[(key - least) >> low]; });
     for (int64_t bin = 0, next = 0; bin <= bins_; ++bin) next += std::exchange(slots[bin], next);
     std::copy_n(slots, bins_ + 1, BinStarts(chunk));
-    format_.ForKeys(begin, end, [&slots, low, keys = &keys_[begin]](uint64_t key) {
-      keys[slots[key >> low]++] = key;
-    });
+    format_.ForKeys(window_, begin, end,
+                    [&slots, low, least, keys = &keys_[ChunkStart(chunk)]](uint64_t key) {
+                      keys[slots[(key - least) >> low]++] = key;
+                    });
   }
 
   std::vector<Task> PlanTasks() const {
@@ -284,9 +296,8 @@ class BinnedReduction {
       next = std::copy(own + BinStarts(chunk)[task.first_bin], own + BinStarts(chunk)[task.end_bin],
                        next);
     }
-    const uint64_t first = static_cast<uint64_t>(task.first_bin) << low_bits_;
-    const uint64_t end =
-        std::min(static_cast<uint64_t>(task.end_bin) << low_bits_, format_.destinations());
+    const uint64_t first = window_.first_row + (task.first_bin << low_bits_);
+    const uint64_t end = std::min(window_.first_row + (task.end_bin << low_bits_), window_.end_row);
     Piece whole = format_.PieceOf(keys.get(), task.count, first, end, task.is_heavy);
     whole.keys_before = task.keys_before;
     if (!task.is_heavy) return format_.Reduce(whole);
@@ -332,8 +343,9 @@ class BinnedReduction {
   }
 
   const FewerWorkers workers_;
-  const KeyFormat format_;
+  const KeyFormat& format_;
   const Reducer::Traits traits_;
+  const Window window_;
   const int64_t ids_;
   const int64_t fair_cost_, task_cost_;  // Of one thread's work, and of one task.
   const int64_t chunks_;
@@ -342,6 +354,37 @@ class BinnedReduction {
   int64_t bins_, bin_cost_;
   Scratch<uint32_t> bin_starts_{0};  // [chunks, bins + 1], each within its chunk's keys.
 };
+
+// Tables share no row, so most are a task each, with no bins. The few large ones are divided.
+bool ReduceTables(const Workers& workers, const Destinations& to, Reducer& reducer) {
+  const KeyFormat format(to, reducer);
+  const int64_t key_cost = reducer.traits.key_cost + kSegmentKeyCost;
+  const int64_t share = std::max(to.count / (2 * workers.threads()), 2 * kChunkBytes / key_cost);
+  std::vector<Window> whole;
+  std::atomic<bool> all_valid = true;
+  for (const Window& window : to.windows) {
+    const int64_t count = window.end - window.begin;
+    if (count <= std::min(share, kMostUndividedKeys)) {
+      whole.push_back(window);
+    } else if (!BinnedReduction(workers, format, reducer.traits, window, count * key_cost).Run()) {
+      all_valid = false;
+    }
+  }
+  // The costliest go first. A table with few rows has few to step, which is most of the cost.
+  const auto cost = [](const Window& w) {
+    return w.end - w.begin + 4 * std::min(w.end - w.begin, (w.end_row - w.first_row) / 2);
+  };
+  std::sort(whole.begin(), whole.end(),
+            [&](const Window& a, const Window& b) { return cost(a) > cost(b); });
+  std::atomic<size_t> next = 0;
+  ParallelForEach(FewerWorkers(workers, to.count * key_cost / kChunkBytes), whole.size(),
+                  [&](int64_t) {
+                    const Window& window = whole[next++];
+                    const Scratch<uint64_t> keys(2 * (window.end - window.begin));
+                    if (!format.ReduceWhole(window, keys.get())) all_valid = false;
+                  });
+  return all_valid;
+}
 
 }  // namespace
 
@@ -360,13 +403,17 @@ bool ReduceSegments(const Workers& workers, const Destinations& to, Reducer& red
     }
     return true;
   }
+  if (!to.windows.empty()) return ReduceTables(workers, to, reducer);
   const int64_t group_cost =
       to.count * (traits.key_cost + kSegmentKeyCost) + to.bound * traits.row_cost;
   const bool is_balanced = workers.threads() == 1 || group_cost < 2 * kChunkBytes ||
                            to.groups >= kTasksPerThread * workers.threads();
   if (is_balanced && to.count <= kMostCachedKeys)
     return ReduceWholeGroups(workers, to, reducer, group_cost);
-  return BinnedReduction(workers, to, reducer, to.groups * group_cost).Run();
+  const KeyFormat format(to, reducer);
+  return BinnedReduction(workers, format, traits, format.WindowOfGroups(0, to.groups),
+                         to.groups * group_cost)
+      .Run();
 }
 
 }  // namespace jax_aclnn

@@ -4,11 +4,18 @@
 // its results do not depend on the number of threads. Time and memory follow the number of ids.
 #pragma once
 
+#include <span>
+
 #include "core/axes.h"
 #include "cpu/kernels/kernels.h"
 #include "host/parallel.h"
 
 namespace jax_aclnn {
+
+// Some ids that follow one another, and which alone name the rows [first_row, end_row).
+struct Window {
+  int64_t begin, end, first_row, end_row;
+};
 
 // Each of `groups` tables has `bound` rows, and `count` ids that name them.
 struct Destinations {
@@ -23,6 +30,8 @@ struct Destinations {
   // an error, which is thrown before the reducer can meet it.
   Ids sources = {};
   int64_t source_bound = 0;
+  // If not empty, there is one group, and these tile its ids. An id outside its window is skipped.
+  std::span<const Window> windows = {};
 };
 
 // Some rows of one group's table, and all the keys that name them. Positions count from the start
@@ -31,7 +40,6 @@ struct Segments {
   int64_t group, first_row, end_row;
   Keys keys;
   int64_t first_column, columns;
-  bool is_sorted = true;    // Or else only the keys of each one id are in order.
   int64_t keys_before = 0;  // If there is just one group: how many keys name earlier rows.
 };
 
@@ -45,7 +53,7 @@ class Reducer {
     int64_t row_cost = 0;
     // Threads may divide a row that has many keys, at multiples of this many columns. 0 forbids it.
     int64_t column_step = 0;
-    bool needs_sorting = true;  // If not, keys are sorted only where the engine needs it itself.
+    bool needs_sorting = true;  // If not, only the keys of each one id are sure to be in order.
   };
 
   explicit Reducer(const Traits& traits) : traits(traits) {}

@@ -8,19 +8,26 @@ namespace {
 
 struct Level {
   const char* name;
-  const Kernels* kernels;
+  Kernels kernels;
 };
+
+Level LevelOf(const char* name, void (*list)(Kernels&)) {
+  Level level = {name, {}};
+  baseline::ListKernels(level.kernels);
+  list(level.kernels);
+  return level;
+}
 
 const std::vector<Level>& Levels() {
   static const auto* levels = [] {
-    auto* found = new std::vector<Level>{{"baseline", &kBaselineKernels}};  // SSE2, or NEON.
+    auto* found = new std::vector<Level>{LevelOf("baseline", baseline::ListKernels)};
 #if defined(HAS_AVX2_KERNELS)
     // F16C, which this level uses too, is older than AVX2 on every make of processor.
-    if (__builtin_cpu_supports("avx2")) found->push_back({"avx2", &kAvx2Kernels});
+    if (__builtin_cpu_supports("avx2")) found->push_back(LevelOf("avx2", avx2::ListKernels));
 #endif
 #if defined(HAS_AVX512_KERNELS)
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-      found->push_back({"avx512", &kAvx512Kernels});
+      found->push_back(LevelOf("avx512", avx512::ListKernels));
     }
 #endif
     return found;
@@ -50,6 +57,6 @@ void SetSimdLevel(const std::string& name) {
   throw std::invalid_argument("this machine cannot run the SIMD level " + name);
 }
 
-const Kernels& ActiveKernels() { return *Active().load()->kernels; }
+const Kernels& ActiveKernels() { return Active().load()->kernels; }
 
 }  // namespace jax_aclnn

@@ -1,5 +1,7 @@
 #include "host/projection.h"
 
+#if defined(HAS_PROJECTION)
+
 #include <atomic>
 #include <ctime>
 #include <vector>
@@ -47,3 +49,5 @@ const Workers* ProjectedWorkers() {
 double TakeProjectedSavings() { return 1e-9 * saved_nanoseconds.exchange(0); }
 
 }  // namespace jax_aclnn
+
+#endif

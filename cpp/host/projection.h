@@ -2,6 +2,7 @@
 //
 // The chunks of each parallel loop run one after another. Each is timed, and dealt to the thread
 // with the least work so far. That ignores bandwidth and wake-ups, so it gives a ceiling.
+// Only a build with the option JAX_ACLNN_PROJECTION has them.
 #pragma once
 
 #include "host/parallel.h"

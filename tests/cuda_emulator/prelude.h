@@ -13,6 +13,7 @@ static thread_local struct {
 __forceinline__ unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 __forceinline__ float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 extern "C" float sqrtf(float) noexcept;
+extern "C" float powf(float, float) noexcept;
 
 #include "program.cu"
 

@@ -69,6 +69,10 @@ class Run final : public HostCall {
   int64_t Integer(std::string_view name) const override {
     return example_.integers.at(std::string(name));
   }
+  bool HasText(std::string_view name) const override {
+    return example_.texts.contains(std::string(name));
+  }
+
   std::string_view Text(std::string_view name) const override {
     return name == "out_of_range" ? out_of_range_ : example_.texts.at(std::string(name));
   }

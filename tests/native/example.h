@@ -86,7 +86,6 @@ Example EmbeddingBagDots(Draw& draw);
 Example Quantize(Draw& draw);
 Example QuantizedBag(Draw& draw);
 Example SparseMerge(Draw& draw);
-Example SparseCoalesce(Draw& draw);
 Example SparseAdd(Draw& draw);
 Example SparseStep(Draw& draw);
 

@@ -42,7 +42,6 @@ constexpr Subject kSubjects[] = {
     {"quantize", Quantize},
     {"quantized_bag", QuantizedBag},
     {"sparse_merge", SparseMerge},
-    {"sparse_coalesce", SparseCoalesce},
     {"sparse_add", SparseAdd},
     {"sparse_step", SparseStep},
 };

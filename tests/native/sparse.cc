@@ -24,7 +24,10 @@ struct SparseCall {
     count = sizes[0];
     width = Product(row);
     bound = draw.Size(4 * count + 2);
-    const Array ids = draw.Ids(groups + Shape{count}, bound);
+    Array ids = draw.Ids(groups + Shape{count}, bound);
+    std::optional<Array> tables;
+    if (groups.empty() && bound > 0 && draw.OneIn(2)) tables = SpreadOverTables(draw, ids);
+    const Dtype precision = DrawPrecision(draw, "precision");
     id_dtype = ids.dtype;
     std::optional<Array> sources, scales, factor;
     if (draw.OneIn(2)) sources = Array(draw.IdDtype(), ids.shape);
@@ -55,7 +58,7 @@ struct SparseCall {
     }
     for (auto& [number, merged] : rows) {
       for (double& value : merged.values)
-        value = factor ? Round(factor->Real(number / bound) * value) : value;
+        value = RoundTo(precision, factor ? Round(factor->Real(number / bound) * value) : value);
     }
     if (sources && !rows.empty() && draw.OneIn(20)) {
       sources->SetInteger(rows.rbegin()->second.first_position,
@@ -65,9 +68,40 @@ struct SparseCall {
     }
     example.operands = {{"rows", terms}, {"ids", ids}};
     example.operands.Add("factor", factor);
+    example.operands.Add("tables", tables);
     example.operands.Add("sources", sources);
     example.operands.Add("scales", scales);
     example.integers = {{"axis", groups.size()}, {"bound", bound}};
+  }
+
+  // Cuts the ids and the rows into tables, and moves each id that is in range into its own.
+  Array SpreadOverTables(Draw& draw, Array& ids) const {
+    Array tables(Dtype::kInt32, {1 + draw.Below(std::min<int64_t>(bound, 9)), 3});
+    for (int64_t i = 0, k = 0, first = 0, left = tables.shape[0]; left > 0; i += 3, --left) {
+      const int64_t end = left == 1 ? count : k + draw.Below(count - k + 1);
+      const int64_t rows = 1 + draw.Below(bound - first - left + 1);
+      tables.SetInteger(i, end - k);
+      tables.SetInteger(i + 1, first);
+      tables.SetInteger(i + 2, rows);
+      for (; k < end; ++k) {
+        if (const int64_t id = ids.Integer(k); 0 <= id && id < bound)
+          ids.SetInteger(k, first + id % rows);
+      }
+      first += rows;
+    }
+    return tables;
+  }
+
+  Dtype DrawPrecision(Draw& draw, const std::string& attribute) {
+    const Dtype dtype = draw.OneIn(2) ? real : NarrowerDtype(draw);
+    example.texts[attribute] = dtype == real              ? "full"
+                               : dtype == Dtype::kFloat16 ? "float16"
+                                                          : "bfloat16";
+    return dtype;
+  }
+
+  static double RoundTo(Dtype dtype, double value) {
+    return IsHalf(dtype) ? DecodeHalf(dtype, EncodeHalf(dtype, value)) : value;
   }
 
   double Round(double value) const { return Rounded(real, value); }
@@ -127,19 +161,6 @@ Example SparseMerge(Draw& draw) {
   return call.example;
 }
 
-Example SparseCoalesce(Draw& draw) {
-  SparseCall call(draw, draw.FloatDtype());
-  Array ids = call.Padding(), merged(call.real, call.WithRows(call.count));
-  int64_t slot = 0;
-  for (const auto& [number, row] : call.rows) {
-    slot = std::max(slot, number / call.bound * call.count);
-    for (int64_t i = 0; i < call.width; ++i) merged.SetReal(slot * call.width + i, row.values[i]);
-    ids.SetInteger(slot++, number % call.bound);
-  }
-  call.example.expected = {{"ids", ids}, {"merged", merged}};
-  return call.example;
-}
-
 Example SparseAdd(Draw& draw) {
   const Dtype dtype = draw.FloatDtype();
   SparseCall call(draw, draw.OneIn(2) ? Widened(dtype) : dtype);
@@ -150,8 +171,10 @@ Example SparseAdd(Draw& draw) {
 }
 
 Example SparseStep(Draw& draw) {
-  const std::string rule = draw.Among({"sgd", "adagrad", "rowwise_adagrad", "adam"});
-  const bool rowwise = rule == "rowwise_adagrad", adam = rule == "adam";
+  const std::string rule =
+      draw.Among({"sgd", "adagrad", "rowwise_adagrad", "adam", "rowwise_adam", "ftrl"});
+  const bool rowwise = rule.starts_with("rowwise"), adam = rule.ends_with("adam"),
+             ftrl = rule == "ftrl";
   SparseCall call(draw, draw.FloatDtype());
   Example& example = call.example;
   const Shape shape = call.WithRows(call.bound);
@@ -162,15 +185,20 @@ Example SparseStep(Draw& draw) {
                          arrays.emplace(name, Magnitudes(draw, call.real, own)).first->second);
   };
   give(true, "rate", call.groups);
-  give(rule != "sgd", "eps", call.groups);
+  give(rule != "sgd" && !ftrl, "eps", call.groups);
+  for (const char* name : {"power", "l1", "l2", "beta"}) give(ftrl, name, call.groups);
+  give(ftrl, "linear", shape);
   give(adam, "mean_gain", call.groups);
   give(adam, "square_gain", call.groups);
   give(draw.OneIn(2), "decay", call.groups);
   give(rule != "sgd", "squares", rowwise ? call.groups + Shape{call.bound} : shape);
   give(adam, "means", shape);
+  // A sum in another order could round the other way, so only exact steps are narrowed.
+  const bool exact = !rowwise && !ftrl;
+  const Dtype precision = exact ? call.DrawPrecision(draw, "step_precision") : call.real;
   const Array table = draw.Values(call.NarrowerDtype(draw), shape);
   const bool decays = arrays.contains("decay"), wants_table = !draw.OneIn(3);
-  if (decays || wants_table) example.operands.Add("table", table);
+  if (decays || wants_table || ftrl) example.operands.Add("table", table);
 
   const auto round = [&](double value) { return call.Round(value); };
   for (auto& [number, row] : call.rows) {
@@ -187,31 +215,45 @@ Example SparseStep(Draw& draw) {
     double square = 0;
     if (rowwise && call.width > 0) {
       for (const double g : row.values) square += g * g / call.width;
-      square = add_to("squares", number, [&](double) { return square; });
+      square = add_to("squares", number,
+                      [&](double old) { return adam ? square_gain * (square - old) : square; });
     }
     for (int64_t i = 0, cell = number * call.width; i < call.width; ++i, ++cell) {
       const double g = row.values[i];
       double direction = g;
       if (adam)
         direction = add_to("means", cell, [&](double old) { return mean_gain * round(g - old); });
-      if (adam)
+      if (adam && !rowwise)
         square = add_to("squares", cell,
                         [&](double old) { return square_gain * round(round(g * g) - old); });
       if (rule == "adagrad") square = add_to("squares", cell, [&](double) { return g * g; });
-      if (rule != "sgd") direction = round(direction / round(round(std::sqrt(square)) + eps));
+      if (rule != "sgd" && !ftrl)
+        direction = round(direction / round(round(std::sqrt(square)) + eps));
       row.values[i] = round(-rate * direction);
+      if (ftrl) {
+        const double before = std::pow(arrays.at("squares").Real(cell), setting("power"));
+        const double after =
+            std::pow(add_to("squares", cell, [&](double) { return g * g; }), setting("power"));
+        const double linear = add_to(
+            "linear", cell, [&](double) { return g - (after - before) / rate * table.Real(cell); });
+        const double shrunk =
+            std::copysign(std::max(std::abs(linear) - setting("l1"), 0.0), -linear);
+        row.values[i] =
+            shrunk / ((after + setting("beta")) / rate + 2 * setting("l2")) - table.Real(cell);
+      }
       if (decays) row.values[i] = round(row.values[i] - round(decay * table.Real(cell)));
+      row.values[i] = call.RoundTo(precision, row.values[i]);
     }
   }
 
-  for (const char* name : {"means", "squares"}) {
+  for (const char* name : {"means", "squares", "linear"}) {
     if (arrays.contains(name)) example.expected.Add(name, arrays.at(name));
     example.in_place[name] = name;
   }
   if (wants_table) call.ExpectAddedTo(table);
   if (draw.OneIn(2)) example.expected.Add("steps", call.AtFirstPositions(call.real));
-  example.texts = {{"rule", rule}};
-  example.exact = !rowwise;
+  example.texts["rule"] = rule;
+  example.exact = exact;
   return example;
 }
 

@@ -31,10 +31,23 @@ INLINE void Stream(void* to, T value) {
   Write(to, value);
 }
 
+// Needs CanStream(to).
+INLINE void StreamBytes(char* to, const char* from, int64_t bytes) {
+  int64_t i = 0;
+  for (; i + kStreamAlignment <= bytes; i += kStreamAlignment) {
+    Stream(to + i, Read<Vector<char, kStreamAlignment>>(from + i));
+  }
+  if (i < bytes) __builtin_memcpy(to + i, from + i, bytes - i);
+}
+
 INLINE void FinishStreaming() {
 #if defined(__SSE2__)
   _mm_sfence();
 #endif
+}
+
+[[gnu::noinline, maybe_unused]] void ZeroBytes(char* to, int64_t bytes) {
+  __builtin_memset(to, 0, bytes);
 }
 
 // `row` need not be in range: a prefetch never faults, and unsigned arithmetic never overflows.
@@ -47,9 +60,6 @@ INLINE uintptr_t AddressOfRow(const void* base, int64_t row, int64_t stride_byte
 INLINE void Prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<void*>(address), /*for writing=*/0, /*locality=*/2);
 }
-
-// A table this small stays in the second-level cache, and prefetching from it would only cost.
-constexpr int64_t kCachedTableBytes = 512 << 10;
 
 // Fetches rows at random addresses early enough to hide the latency of memory.
 class RowPrefetcher {

@@ -16,6 +16,9 @@ namespace jax_aclnn {
 
 constexpr int64_t kCacheLineBytes = 64;
 
+// A table this small stays in the second-level cache, and prefetching from it would only cost.
+constexpr int64_t kCachedTableBytes = 512 << 10;
+
 struct RowCopy {
   char* to;
   const char* from;
@@ -88,8 +91,8 @@ struct RowAdd {
   int64_t count, bound, first_column, columns;
 };
 
-// Keys, ascending unless said otherwise. Each has a position k in its low `shift` bits, and above
-// those an id, in range, of `id_mask`. No id's keys lie partly outside.
+// Each key has a position k in its low `shift` bits, and above those an id, in range, of `id_mask`.
+// The keys of one id are in order of k.
 struct Keys {
   [[gnu::always_inline]] int64_t id(int64_t i) const { return data[i] >> shift & id_mask; }
   [[gnu::always_inline]] int64_t position(int64_t i) const {
@@ -111,8 +114,8 @@ struct RowPut {
   int64_t count;
 };
 
-// The same result as RowPut, with one write to each row.
-struct SortedPut {
+// The same result as RowPut.
+struct KeyedPut {
   char* table;
   const char* rows;
   int64_t row_bytes;
@@ -132,60 +135,66 @@ struct ColumnExtreme {
   int64_t count;
 };
 
-// The same sums as RowAdd, each finished and rounded before the next begins.
-struct SortedAdd {
-  Dtype dtype;  // That of the terms, or a half type that widens to it.
+// table[id] += terms[k] for each key. The table has the terms' dtype, or one of the two is the
+// other widened. A half table is rounded after each term, and terms with positions need a widened
+// one.
+struct KeyedAdd {
+  Dtype dtype;
   char* table;
   Keys keys;
   Terms terms;
   int64_t first_column, columns;
-  char* scratch;  // For `columns` widened elements, if the terms have positions.
-};
-
-// The same sums as RowAdd, for keys that are in order only within each id. For float32 and float64.
-struct KeyedAdd {
-  char* table;
-  Keys keys;
-  Terms terms;
   bool is_cached;  // The rows that the keys name.
 };
 
-// A RowMerge sums up to this many rows before it finishes them, as far as they fit these bytes. A
-// rule's square roots and divisions then overlap from one row to the next.
-constexpr int64_t kMostBatchRows = 8, kBatchBytes = 4 << 10;
+// A RowFinish works on about this many bytes of rows at a time.
+constexpr int64_t kBatchBytes = 2 << 10;
 
-// For each id: sums its terms from zero and scales the sum, lets a rule turn that into a step, and
-// writes the outcome wherever it is wanted. Null leaves a part out. What has no dtype of its own
-// here is in the terms' widened one.
-struct RowMerge {
-  // Threads share one id by taking kSum on columns of their own, and then one of them kFinish.
-  enum class Stage { kWhole, kSum, kFinish };
-
-  Stage stage = Stage::kWhole;
+// For each key, of which no two share an id: scales its merged row, lets a rule turn that into a
+// step, and writes the outcome wherever it is wanted. Null leaves a part out. What has no dtype of
+// its own here is in the terms' widened one.
+struct RowFinish {
   Keys keys = {};
   Terms terms;
-  int64_t first_column = 0, columns = 0;  // To sum.
-  char* row = nullptr;                    // Room for one whole row, and at least kBatchBytes.
+  char* sums = nullptr;  // A merged row for each key, to overwrite. If null, it is the key's term.
+  char* scratch = nullptr;  // Twice the sum of kBatchBytes and one row.
   const char* factor = nullptr;
+  Precision gradient_precision = Precision::kFull;
 
   int rule = -1;  // A position in `Rules`, if not negative.
   const char* settings[kMostSettings] = {};
   char* states[kMostStates] = {};
+  const char* decay = nullptr;  // Times the row of `old_table`, is taken from the step.
+  Precision step_precision = Precision::kFull;
 
   Dtype table_dtype = {};
-  const char* decay = nullptr;  // Times the row of `old_table`, is taken from the step.
   const char* old_table = nullptr;
   char* new_table = nullptr;  // The outcome is added to this. It is then `old_table` too.
 
   Dtype out_dtype = {};
-  char* out = nullptr;
-  // The rows of `out` follow one another. Otherwise each goes to its id's first position, and the
-  // id's other positions get zeros.
-  bool packs = false;
-  // Or `out` is a table of whole cache lines, whose rows [first_row, end_row) are all written past
-  // the cache, with zeros where no id names them.
-  bool fills = false;
-  int64_t first_row = 0, end_row = 0;
+  char* out = nullptr;  // Has a row for each position.
+  // Or `out` is a table of whole cache lines, which is written past the cache.
+  bool streams_by_id = false;
+};
+
+constexpr int64_t kMostRunRowsAhead = 64;
+
+// Run r is the positions k from ends[r - 1], or 0, up to ends[r]. Its pooled row is the sum, in
+// order and from zero, of weights[k] * table[rows[k]], over divisors[r].
+struct RunSums {
+  Dtype dtype;
+  int bits = 0;  // If not 0, the table is quantized, and the pooled rows are float32.
+  const char* table;
+  int64_t row_bytes;
+  bool is_cached;  // The table is, so that fetching ahead would only cost.
+  // All in range. kMostRunRowsAhead more must follow the last run, of any value.
+  const int64_t* rows = nullptr;
+  const char *weights = nullptr, *divisors = nullptr;  // Widened, or null for ones.
+  const int64_t* ends = nullptr;
+  int64_t runs = 0;
+  char* pooled;
+  int64_t pooled_stride_bytes;
+  bool widens = false;  // The pooled rows of a half table are float32.
 };
 
 struct BagRun {
@@ -193,6 +202,7 @@ struct BagRun {
     int64_t list_begin, begin, end;  // Positions in `ids`.
   };
   Dtype dtype;
+  int bits;  // If not 0, the table is quantized, and `width` counts its bytes.
   BagMode mode;
   const char* table;
   int64_t bound, width, padding;
@@ -244,7 +254,10 @@ struct Kernels {
   void (*narrow)(Dtype half, char* to, const float* from, int64_t count);
   bool (*take_rows)(const RowTake&);
   bool (*put_rows)(const RowPut&);
-  void (*put_sorted)(const SortedPut&);
+  void (*put_keyed)(const KeyedPut&);
+  // Streams zeros to the rows [first_row, end_row), of whole cache lines, that no sorted key names.
+  void (*zero_unnamed_rows)(char* table, int64_t row_bytes, int64_t first_row, int64_t end_row,
+                            const Keys&);
   bool (*gather)(const ElementBox&);
   bool (*scatter_add)(const ElementBox&);  // Not for complex dtypes, like the other sums.
   bool (*scatter)(const ElementBox&);      // By any other reduction. Its staging is not widened.
@@ -253,17 +266,22 @@ struct Kernels {
   bool (*dot_edges)(const EdgeRun&);  // Skipped edges keep their old value.
   bool (*softmax)(const SoftmaxPass&);
   void (*lerp)(const LerpBox&);
+  void (*lerp_complex)(const LerpBox&);
   bool (*add_rows)(const RowAdd&);
-  void (*add_sorted)(const SortedAdd&);
   void (*add_keyed)(const KeyedAdd&);
-  void (*merge_rows)(const RowMerge&);
-  bool (*pool)(const BagRun&);
-  // For a table of uint8, whose `width` counts bytes, and pooled rows of float32.
-  bool (*pool_quantized)(const BagRun&, int bits);
+  void (*finish_rows)(const RowFinish&);
+  void (*sum_runs)(const RunSums&);
+  bool (*select_from_bags)(const BagRun&);  // For kMax, kArgmax and kPick.
   // dots[k] = table[ids[k]] . pooled[bag of k], widened. Skipped ids keep their old value.
   bool (*bag_dots)(const BagRun&, char* dots);
 };
 
-extern const Kernels kBaselineKernels, kAvx2Kernels, kAvx512Kernels;
+// Each fills in the kernels of its level, and must run only on a processor that has that level.
+// The higher levels leave some of the baseline's in place.
+// clang-format off
+namespace baseline { void ListKernels(Kernels&); }
+namespace avx2 { void ListKernels(Kernels&); }
+namespace avx512 { void ListKernels(Kernels&); }
+// clang-format on
 
 }  // namespace jax_aclnn

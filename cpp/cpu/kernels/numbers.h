@@ -247,18 +247,6 @@ INLINE void AddRow(Wide<T>* sums, const T* row, int64_t count) {
   });
 }
 
-template <typename Sums, typename T>
-INLINE void AddToStrip(Sums& sums, const T* row) {
-  sums.ForEach([&](auto& sum, int64_t i, auto lanes)
-                   INLINE_LAMBDA { sum = Add<T>(sum, Load(lanes, row + i)); });
-}
-
-template <typename Sums, typename T>
-INLINE void AddScaledToStrip(Sums& sums, const T* row, Wide<T> scale) {
-  sums.ForEach([&](auto& sum, int64_t i, auto lanes)
-                   INLINE_LAMBDA { sum += scale * Load(lanes, row + i); });
-}
-
 // Adds the upper half to the lower one, until one value is left.
 template <typename T, int kCount>
 INLINE T SumOfLanes(Vector<T, kCount> values) {

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "cpu/kernels/kernels.h"
+#include "cpu/kernels/families.h"
 
 #if defined(__SSE2__)
 #include <immintrin.h>
@@ -139,8 +139,8 @@ struct Strip {
 };
 
 // Calls body(i, strip of zeros) so as to cover [0, count) once. Each strip is a pass over the rows,
-// so there are as few as may be. Eight vectors are half the registers of SSE2 and AVX2.
-template <typename T, int kMostVectors = 8, typename Body>
+// so there are as few as may be. Spilling a register or two costs less than a second pass.
+template <typename T, int kMostVectors = 16, typename Body>
 INLINE void ForStrips(int64_t count, const Body& body) {
   int64_t i = 0;
   // With a constant size, these are up to 20% faster than strips that overlap.
@@ -160,8 +160,8 @@ INLINE void ForStrips(int64_t count, const Body& body) {
   };
   constexpr Constant<kLanes<T>> full;
   while (whole(Constant<kMostVectors>{}, full)) continue;
-  if constexpr (kMostVectors > 8) whole(Constant<8>{}, full);
-  whole(Constant<4>{}, full);
+  if constexpr (kMostVectors > 8) rest(Constant<8>{}, full);
+  rest(Constant<4>{}, full);
   rest(Constant<2>{}, full);
   rest(Constant<1>{}, full);
   if (i == count) return;

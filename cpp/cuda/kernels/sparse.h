@@ -3,19 +3,36 @@
 // An item is a sorted term. args/sparse.h has the meaning of the operands.
 #pragma once
 
+#include "core/enums.h"
 #include "core/rules.h"
 #include "cuda/kernels/runs.h"
 
 namespace jax_aclnn::cuda {
 
+template <typename Half>
+INLINE float RoundedTo(float value) {
+  Half half;
+  Narrow(value, half);
+  return Widen(half);
+}
+
+INLINE Lanes Rounded(Lanes row, int64_t precision) {
+  if (precision == static_cast<int>(Precision::kBfloat16))
+    FOR_LANES(i) row[i] = RoundedTo<Bfloat16>(row[i]);
+  if (precision == static_cast<int>(Precision::kFloat16))
+    FOR_LANES(i) row[i] = RoundedTo<Float16>(row[i]);
+  return row;
+}
+
 struct Gradient : SortedTerms {
   Floats factor;
+  int64_t precision = 0;  // A Precision.
 
   INLINE Lanes MergedRow(int64_t group, int64_t at, int64_t chunk) const {
     Lanes row = Splat(0);
     AddRun(row, group, at, chunk);
     if (factor) FOR_LANES(i) row[i] *= factor[group];
-    return row;
+    return Rounded(row, precision);
   }
 };
 
@@ -41,6 +58,7 @@ struct MeasureRows : Gradient {
 // What a rule of core/rules.h computes with. The rule is given one chunk in place of a row.
 struct ChunkMath {
   static INLINE float Sqrt(float value) { return sqrtf(value); }
+  static INLINE float Pow(float base, float power) { return powf(base, power); }
 
   INLINE float MeanSquare(const float* chunk, int64_t) const {
     if (!measures) return SumOfSquares(chunk) / kLanes;
@@ -57,7 +75,7 @@ struct ChunkMath {
 struct NoRule {
   static constexpr RuleInfo kInfo = {.name = "none"};
 
-  static INLINE void Update(const ChunkMath&, float*, int64_t) {}
+  static INLINE void Update(const ChunkMath&, RuleRow<float>) {}
 };
 
 constexpr bool IsSame(const char* a, const char* b) {
@@ -81,6 +99,7 @@ struct StepRows : Gradient {
   Floats old_table, table;  // The first is only read. If there is a second, it serves for both.
   Floats merged;
   Integers firsts;
+  int64_t step_precision = 0;
 
   INLINE void Run(int64_t group, int64_t at, int64_t chunk) const {
     const bool starts = StartsRun(group, at);
@@ -101,13 +120,12 @@ struct StepRows : Gradient {
     Lanes step = MergedRow(group, at, chunk), own[kMostStates] = {};
     if (kPerRow) own[0][0] = measures ? measures[math.first + chunks] : states[0][row];
     UNROLL for (int i = kPerRow; i < kStates; ++i) own[i] = states[i].Load(cell);
-    CallRule(math, step, group, own);
+    Lanes value = table ? table.Load(cell) : old_table ? old_table.Load(cell) : Splat(0);
+    CallRule(math, {step.lanes, value.lanes, kLanes}, group, own);
     if (kPerRow && chunk == 0) states[0].Set(row, own[0][0]);
     UNROLL for (int i = kPerRow; i < kStates; ++i) states[i].Store(cell, own[i]);
-    if (!table && !decay) return step;
-
-    Lanes value = table ? table.Load(cell) : old_table.Load(cell);
     if (decay) FOR_LANES(i) step[i] -= decay[group] * value[i];
+    step = Rounded(step, step_precision);
     FOR_LANES(i) value[i] += step[i];
     if (table) table.Store(cell, value);
     return step;
@@ -115,15 +133,15 @@ struct StepRows : Gradient {
 
   // Gathers the rule's arguments one at a time: the settings, and then the states.
   template <typename... Arguments>
-  INLINE void CallRule(const ChunkMath& math, Lanes& step, int64_t group, Lanes* own,
+  INLINE void CallRule(const ChunkMath& math, RuleRow<float> row, int64_t group, Lanes* own,
                        Arguments... arguments) const {
     constexpr int kNext = sizeof...(Arguments);
     if constexpr (kNext < kSettings) {
-      CallRule(math, step, group, own, arguments..., settings[kNext][group]);
+      CallRule(math, row, group, own, arguments..., settings[kNext][group]);
     } else if constexpr (kNext < kSettings + kStates) {
-      CallRule(math, step, group, own, arguments..., own[kNext - kSettings].lanes);
+      CallRule(math, row, group, own, arguments..., own[kNext - kSettings].lanes);
     } else {
-      Rule::Update(math, step.lanes, kLanes, arguments...);
+      Rule::Update(math, row, arguments...);
     }
   }
 };

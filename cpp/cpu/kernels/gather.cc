@@ -1,8 +1,6 @@
 // Kernels that have an id for every element.
-#pragma once
-
+#include "cpu/kernels/caches.h"
 #include "cpu/kernels/combine.h"
-#include "cpu/kernels/copy.h"
 
 namespace jax_aclnn {
 namespace {
@@ -248,4 +246,12 @@ bool ScatterAdd(const ElementBox& box) {
 }
 
 }  // namespace
+
+void KERNEL_LEVEL::ListGather(Kernels& kernels) {
+  kernels.gather = Gather;
+  kernels.scatter_add = ScatterAdd;
+  kernels.scatter = ScatterBox;
+  kernels.column_extreme = ExtremeOfColumn;
+}
+
 }  // namespace jax_aclnn

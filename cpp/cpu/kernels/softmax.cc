@@ -1,6 +1,4 @@
 // The passes of a softmax over segments of narrow rows.
-#pragma once
-
 #include "cpu/kernels/numbers.h"
 
 namespace jax_aclnn {
@@ -87,4 +85,7 @@ bool Softmax(const SoftmaxPass& job) {
 }
 
 }  // namespace
+
+void KERNEL_LEVEL::ListSoftmax(Kernels& kernels) { kernels.softmax = Softmax; }
+
 }  // namespace jax_aclnn

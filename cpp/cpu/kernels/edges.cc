@@ -1,6 +1,4 @@
 // Kernels that reduce, for each node, the rows that its edges bring.
-#pragma once
-
 #include "cpu/kernels/caches.h"
 #include "cpu/kernels/numbers.h"
 
@@ -16,17 +14,14 @@ class EdgeReader {
   INLINE explicit EdgeReader(const EdgeRun& run)
       : run_(run), row_(run.heads * run.width), last_(run.starts[run.end_node] - 1) {}
 
-  // Calls body(edge, offset of its sender's row) for the edges of a node, in order. The given
-  // columns are fetched ahead.
+  // Calls body(edge, offset of its sender's row) for the edges of a node, in order.
   template <typename Body>
-  INLINE void ForEdges(int64_t node, int64_t first_column, int64_t columns, const Body& body) {
-    const RowPrefetcher rows(run_.rows, row_ * sizeof(T), columns * sizeof(T),
-                             first_column * sizeof(T));
-    const RowPrefetcher keys(run_.sender_keys, row_ * sizeof(T), columns * sizeof(T),
-                             first_column * sizeof(T));
+  INLINE void ForEdges(int64_t node, const Body& body) {
+    const RowPrefetcher rows(run_.rows, row_ * sizeof(T), row_ * sizeof(T));
+    const RowPrefetcher keys(run_.sender_keys, row_ * sizeof(T), row_ * sizeof(T));
     const bool has_own_keys = run_.sender_keys && run_.sender_keys != run_.rows;
     for (int64_t at = run_.starts[node], end = run_.starts[node + 1]; at < end; ++at) {
-      if (run_.order && first_column == 0) PrefetchEdge(run_.order[Min(at + 3 * kAhead, last_)]);
+      if (run_.order) PrefetchEdge(run_.order[Min(at + 3 * kAhead, last_)]);
       const int64_t next = run_.senders[EdgeAt(Min(at + kAhead, last_))];
       rows(next);
       if (has_own_keys) keys(next);
@@ -79,26 +74,6 @@ class EdgeReader {
   bool all_valid_ = true;
 };
 
-// With one head, the sums stay in registers.
-template <typename T>
-bool SumEdgesOfOneHead(const EdgeRun run) {
-  using Real = Wide<T>;
-  EdgeReader<T> reader(run);
-  const Real* const weights = reinterpret_cast<const Real*>(run.weights);
-  for (int64_t node = run.first_node; node < run.end_node; ++node) {
-    Real* const pooled = reinterpret_cast<Real*>(run.pooled) + node * run.width;
-    ForStrips<Real>(run.width, [&](int64_t first, auto sums) INLINE_LAMBDA {
-      const T* const rows = reinterpret_cast<const T*>(run.rows) + first;
-      reader.ForEdges(node, first, sums.size, [&](int64_t edge, int64_t sent) INLINE_LAMBDA {
-        AddScaledToStrip(sums, Opaque(rows + sent), weights ? weights[edge] : 1);
-      });
-      sums.ForEach([&](auto sum, int64_t i, auto)
-                       INLINE_LAMBDA { Store(pooled + first + i, sum); });
-    });
-  }
-  return reader.all_valid();
-}
-
 // Clears each node's results, and calls body(reader, edge, head, offset of the sender's row, offset
 // of the node's, whether it is the node's first edge) for each of its edges and heads.
 template <typename T, typename Body>
@@ -109,7 +84,7 @@ INLINE bool ForHeads(const EdgeRun& run, const Body& body) {
     if (!run.dots) Clear(reinterpret_cast<Wide<T>*>(run.pooled) + node * row, row);
     if (run.ties) Clear(reinterpret_cast<Wide<T>*>(run.ties) + node * row, row);
     bool is_first = true;
-    reader.ForEdges(node, 0, row, [&](int64_t edge, int64_t sent) INLINE_LAMBDA {
+    reader.ForEdges(node, [&](int64_t edge, int64_t sent) INLINE_LAMBDA {
       for (int64_t head = 0; head < run.heads; ++head) {
         body(reader, edge, head, sent, node * row, is_first);
       }
@@ -168,7 +143,7 @@ bool ReduceEdges(const EdgeRun& run) {
     using T = TYPE_OF(tag);
     if (run.reduction == Reduction::kMax) return ExtremeOfEdges<T, true>(run);
     if (run.reduction == Reduction::kMin) return ExtremeOfEdges<T, false>(run);
-    return run.heads == 1 && !run.sender_keys ? SumEdgesOfOneHead<T>(run) : SumEdges<T>(run);
+    return SumEdges<T>(run);
   });
 }
 
@@ -203,4 +178,10 @@ bool DotEdges(const EdgeRun& run) {
 }
 
 }  // namespace
+
+void KERNEL_LEVEL::ListEdges(Kernels& kernels) {
+  kernels.reduce_edges = ReduceEdges;
+  kernels.dot_edges = DotEdges;
+}
+
 }  // namespace jax_aclnn

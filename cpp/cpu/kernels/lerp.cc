@@ -1,6 +1,4 @@
 // Interpolates from the nearer end, which keeps both ends exact.
-#pragma once
-
 #include "cpu/kernels/caches.h"
 #include "cpu/kernels/numbers.h"
 
@@ -46,6 +44,7 @@ void LerpReal(const LerpBox box) {
   if (box.stream) FinishStreaming();
 }
 
+#if !defined(__AVX2__)
 template <typename Part>
 void LerpComplex(const LerpBox box) {
   struct Complex {
@@ -67,15 +66,9 @@ void LerpComplex(const LerpBox box) {
     }
   }
 }
+#endif
 
 void Lerp(const LerpBox& box) {
-#if defined(__AVX512F__)
-  // GCC fuses the multiply and add of a complex product where it can, whatever -ffp-contract says.
-  if (IsComplex(box.dtype)) return kBaselineKernels.lerp(box);
-#else
-  if (box.dtype == Dtype::kComplex64) return LerpComplex<float>(box);
-  if (box.dtype == Dtype::kComplex128) return LerpComplex<double>(box);
-#endif
   WithFloat(box.dtype, [&](auto tag) {
     using T = TYPE_OF(tag);
     box.weight_dtype == box.dtype ? LerpReal<T, T>(box) : LerpReal<T, Wide<T>>(box);
@@ -83,4 +76,15 @@ void Lerp(const LerpBox& box) {
 }
 
 }  // namespace
+
+void KERNEL_LEVEL::ListLerp(Kernels& kernels) {
+  kernels.lerp = Lerp;
+  // With AVX-512, GCC fuses the multiply and add of a complex product, whatever -ffp-contract says.
+#if !defined(__AVX2__)
+  kernels.lerp_complex = [](const LerpBox& box) {
+    box.dtype == Dtype::kComplex64 ? LerpComplex<float>(box) : LerpComplex<double>(box);
+  };
+#endif
+}
+
 }  // namespace jax_aclnn

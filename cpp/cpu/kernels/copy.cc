@@ -1,6 +1,4 @@
 // Kernels that move whole rows.
-#pragma once
-
 #include "cpu/kernels/caches.h"
 #include "cpu/kernels/numbers.h"
 
@@ -10,15 +8,6 @@ namespace {
 template <int kBytes>
 INLINE void CopyBlock(char* to, const char* from) {
   Write(to, Read<Vector<char, kBytes>>(from));
-}
-
-// Needs CanStream(to).
-INLINE void StreamBytes(char* to, const char* from, int64_t bytes) {
-  int64_t i = 0;
-  for (; i + kStreamAlignment <= bytes; i += kStreamAlignment) {
-    Stream(to + i, Read<Vector<char, kStreamAlignment>>(from + i));
-  }
-  if (i < bytes) __builtin_memcpy(to + i, from + i, bytes - i);
 }
 
 // Calls body(copy), where copy(to, from) moves `bytes` with no call and no test of the size. A
@@ -48,8 +37,6 @@ INLINE auto WithRowCopier(int64_t bytes, const Body& body) {
   if (bytes == 4) return one_block(Constant<4>{});
   return bytes == 1 ? one_block(Constant<1>{}) : blocks(Constant<2>{});
 }
-
-[[gnu::noinline]] void ZeroBytes(char* to, int64_t bytes) { __builtin_memset(to, 0, bytes); }
 
 void CopyRows(const RowCopy& job) {
   if (job.row_bytes == 0) return;
@@ -156,12 +143,13 @@ bool PutRows(const RowPut& put) {
   });
 }
 
-void PutSorted(const SortedPut& put) {
+void PutKeyed(const KeyedPut& put) {
   WithRowCopier(put.row_bytes, [job = put](auto copy) {
     const Keys& keys = job.keys;
     const RowPrefetcher fetch_table(job.table, job.row_bytes, job.row_bytes);
     const RowPrefetcher fetch_rows(job.rows, job.row_bytes, job.row_bytes);
     const int64_t ahead = fetch_rows.distance();
+    // A write that the next key repeats is left out.
     const auto wins = [&](int64_t i) INLINE_LAMBDA {
       return i + 1 == keys.count || keys.id(i + 1) != keys.id(i);
     };
@@ -176,6 +164,19 @@ void PutSorted(const SortedPut& put) {
   });
 }
 
+void ZeroUnnamedRows(char* table, int64_t row_bytes, int64_t row, int64_t end_row,
+                     const Keys& keys) {
+  for (int64_t i = 0; i <= keys.count; ++i) {
+    const int64_t named = i < keys.count ? keys.id(i) : end_row;
+    for (char *to = table + row * row_bytes, *end = table + named * row_bytes; to < end;
+         to += kVectorBytes) {
+      Stream(to, Vector<char>{});
+    }
+    row = named + 1;
+  }
+  FinishStreaming();
+}
+
 void WidenHalves(Dtype half, float* to, const char* from, int64_t count) {
   if (half == Dtype::kFloat16) return Convert(to, reinterpret_cast<const Float16*>(from), count);
   Convert(to, reinterpret_cast<const Bfloat16*>(from), count);
@@ -187,4 +188,15 @@ void NarrowHalves(Dtype half, char* to, const float* from, int64_t count) {
 }
 
 }  // namespace
+
+void KERNEL_LEVEL::ListCopies(Kernels& kernels) {
+  kernels.copy_rows = CopyRows;
+  kernels.widen = WidenHalves;
+  kernels.narrow = NarrowHalves;
+  kernels.take_rows = TakeRows;
+  kernels.put_rows = PutRows;
+  kernels.put_keyed = PutKeyed;
+  kernels.zero_unnamed_rows = ZeroUnnamedRows;
+}
+
 }  // namespace jax_aclnn

@@ -1,0 +1,17 @@
+#include "cpu/kernels/families.h"
+
+namespace jax_aclnn::KERNEL_LEVEL {
+
+void ListKernels(Kernels& kernels) {
+  ListBags(kernels);
+  ListCopies(kernels);
+  ListEdges(kernels);
+  ListFinishRows(kernels);
+  ListGather(kernels);
+  ListLerp(kernels);
+  ListRowAdds(kernels);
+  ListRunSums(kernels);
+  ListSoftmax(kernels);
+}
+
+}  // namespace jax_aclnn::KERNEL_LEVEL
