@@ -8,7 +8,6 @@ names every row. State for half parameters is float32. A learning rate may be an
 `-learning_rate * weight_decay * row`, once a step. It needs `params` in `update`.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -16,12 +15,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_aclnn._core.arguments import check_dtype
-from jax_aclnn._core.dtypes import INEXACT
-from jax_aclnn._optim import settings, stepping
+from jax_aclnn._core.dtypes import INEXACT, widened
+from jax_aclnn._core.workarounds import widen
+from jax_aclnn._optim import rules, settings
 from jax_aclnn._optim.settings import UNSTORED_ZERO, Rate, Scalar
-from jax_aclnn._optim.updates import apply_updates, rounded, unrounded
+from jax_aclnn._optim.stepping import Settings, Transformation, optimizer
+from jax_aclnn._optim.updates import apply_updates
 from jax_aclnn._optim.wrappers import apply_if_finite, lazy
-from jax_aclnn._sparse import rules
 from jax_aclnn._sparse.reductions import global_norm
 from jax_aclnn._sparse.row_grad import is_row_grad
 
@@ -30,19 +30,16 @@ __all__ = [
     "apply_if_finite",
     "apply_updates",
     "clip_by_global_norm",
+    "ftrl",
     "lazy",
     "lazy_adam",
     "rowwise_adagrad",
+    "rowwise_adam",
     "sgd",
 ]
 
 
-class _Transformation(NamedTuple):
-    init: Callable[[Any], Any]
-    update: Callable[..., tuple[Any, Any]]
-
-
-# Users' checkpoints hold these three, so their names and fields must never change.
+# Users' checkpoints hold these, so their names and fields must never change.
 class SgdState(NamedTuple):
     count: Array  # type: ignore[assignment]
 
@@ -58,7 +55,13 @@ class LazyAdamState(NamedTuple):
     nu: Any
 
 
-def sgd(learning_rate: Rate, *, weight_decay: Scalar = UNSTORED_ZERO) -> _Transformation:
+class FtrlState(NamedTuple):
+    count: Array  # type: ignore[assignment]
+    sum_of_squares: Any
+    linear: Any
+
+
+def sgd(learning_rate: Rate, *, weight_decay: Scalar = UNSTORED_ZERO) -> Transformation:
     """Plain gradient descent, as `torch.optim.SGD`.
 
     >>> table, optimizer = jnp.zeros((3, 1)), ja.optim.sgd(0.5)
@@ -67,17 +70,9 @@ def sgd(learning_rate: Rate, *, weight_decay: Scalar = UNSTORED_ZERO) -> _Transf
     >>> ja.optim.apply_updates(table, updates).tolist()
     [[0.0], [-1.0], [-0.5]]
     """
-    op = "sgd"
-    weight_decay = settings.checked(op, "weight_decay", weight_decay)
-
-    def update(updates: Any, state: SgdState, params: Any = None, **_: Any) -> tuple[Any, SgdState]:
-        rate = settings.rate_at(op, learning_rate, state.count)
-        steps, _state = stepping.step(
-            op, rules.SGD, updates, params, {}, {"rate": rate}, decay=(rate, weight_decay)
-        )
-        return steps, SgdState(_next(state.count))
-
-    return _Transformation(lambda params: SgdState(_start()), update)
+    return optimizer(
+        "sgd", rules.SGD, SgdState, learning_rate, lambda rate, *_: {"rate": rate}, weight_decay
+    )
 
 
 def adagrad(
@@ -86,7 +81,7 @@ def adagrad(
     initial_accumulator_value: Scalar = 0.0,
     eps: Scalar = 1e-10,
     weight_decay: Scalar = UNSTORED_ZERO,
-) -> _Transformation:
+) -> Transformation:
     """Adagrad, as `torch.optim.Adagrad`: the step is `-rate * g / (sqrt(sum of g**2) + eps)`.
 
     `optax.adagrad` starts its sums at 0.1, so on small gradients its first steps are far smaller.
@@ -100,7 +95,7 @@ def rowwise_adagrad(
     eps: Scalar = 1e-8,
     initial_accumulator_value: Scalar = UNSTORED_ZERO,
     weight_decay: Scalar = UNSTORED_ZERO,
-) -> _Transformation:
+) -> Transformation:
     """Adagrad with one sum for each row, of the mean of `g**2`: FBGEMM's exact row-wise Adagrad.
 
     Below two dimensions it is Adagrad.
@@ -111,26 +106,17 @@ def rowwise_adagrad(
 
 def _adagrad(
     rule: rules.Rule, learning_rate: Rate, initial: Scalar, eps: Scalar, weight_decay: Scalar
-) -> _Transformation:
-    op = rule.name
-    initial = settings.checked(op, "initial_accumulator_value", initial)
-    weight_decay = settings.checked(op, "weight_decay", weight_decay)
-    eps = settings.checked_eps(op, eps)
-
-    def init(params: Any) -> AdagradState:
-        return AdagradState(_start(), stepping.initial_state(op, rule, params, initial))
-
-    def update(
-        updates: Any, state: AdagradState, params: Any = None, **_: Any
-    ) -> tuple[Any, AdagradState]:
-        rate = settings.rate_at(op, learning_rate, state.count)
-        old, named = {"squares": state.sum_of_squares}, {"rate": rate, "eps": eps}
-        steps, new = stepping.step(
-            op, rule, updates, params, old, named, decay=(rate, weight_decay)
-        )
-        return steps, AdagradState(_next(state.count), new["squares"])
-
-    return _Transformation(init, update)
+) -> Transformation:
+    eps = settings.checked_eps(rule.name, eps)
+    return optimizer(
+        rule.name,
+        rule,
+        AdagradState,
+        learning_rate,
+        lambda rate, *_: {"rate": rate, "eps": eps},
+        weight_decay,
+        initial_accumulator_value=initial,
+    )
 
 
 def lazy_adam(
@@ -140,47 +126,88 @@ def lazy_adam(
     b2: Scalar = 0.999,
     eps: Scalar = 1e-8,
     weight_decay: Scalar = UNSTORED_ZERO,
-) -> _Transformation:
+) -> Transformation:
     """Adam on the rows that are named, as `torch.optim.SparseAdam`.
 
     The moments of other rows do not decay, and all rows share one count for the bias correction.
     On a dense gradient it is `torch.optim.AdamW` and `optax.adamw`.
     """
-    op, rule = "lazy_adam", rules.ADAM
+    return _adam("lazy_adam", rules.ADAM, learning_rate, b1, b2, eps, weight_decay)
+
+
+def rowwise_adam(
+    learning_rate: Rate,
+    *,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    weight_decay: Scalar = UNSTORED_ZERO,
+) -> Transformation:
+    """`lazy_adam` with one second moment for each row, of the mean of `g**2`.
+
+    Its state is about half as large. Below two dimensions it is `lazy_adam`.
+    """
+    return _adam("rowwise_adam", rules.ROWWISE_ADAM, learning_rate, b1, b2, eps, weight_decay)
+
+
+def _adam(
+    op: str,
+    rule: rules.Rule,
+    learning_rate: Rate,
+    b1: Scalar,
+    b2: Scalar,
+    eps: Scalar,
+    weight_decay: Scalar,
+) -> Transformation:
     b1 = settings.checked(op, "b1", b1, below_one=True)
     b2 = settings.checked(op, "b2", b2, below_one=True)
-    weight_decay = settings.checked(op, "weight_decay", weight_decay)
     eps = settings.checked_eps(op, eps)
 
-    def init(params: Any) -> LazyAdamState:
-        mu, nu = (stepping.initial_state(op, rule, params, 0.0) for _ in range(2))
-        return LazyAdamState(_start(), mu, nu)
-
-    def update(
-        updates: Any, state: LazyAdamState, params: Any = None, **_: Any
-    ) -> tuple[Any, LazyAdamState]:
-        count = _next(state.count)
-        rate = jnp.asarray(settings.rate_at(op, learning_rate, state.count), float)
+    def settings_at(rate: Array, count: Array, is_dense: bool) -> Settings:
         gains = {"mean_gain": jnp.asarray(1 - b1, float), "square_gain": jnp.asarray(1 - b2, float)}
         # 1 - b**count, without the cancellation.
         first, second = (-jnp.expm1(count.astype(float) * jnp.log1p(-x)) for x in gains.values())
-        steps, new = stepping.step(
-            op,
-            rule,
-            updates,
-            params,
-            {"squares": state.nu, "means": state.mu},
-            {"rate": rate * jnp.sqrt(second) / first, "eps": eps, **gains},
-            decay=(rate, weight_decay),
-            # SparseAdam adds eps before the bias correction, and Adam adds it after.
-            when_dense={"eps": jnp.asarray(eps, float) * jnp.sqrt(second)},
-        )
-        return steps, LazyAdamState(count, new["means"], new["squares"])
+        # SparseAdam adds eps before the bias correction, and Adam adds it after.
+        added = jnp.asarray(eps, float) * jnp.sqrt(second) if is_dense else eps
+        return {"rate": rate * jnp.sqrt(second) / first, "eps": added, **gains}
 
-    return _Transformation(init, update)
+    return optimizer(op, rule, LazyAdamState, learning_rate, settings_at, weight_decay)
 
 
-def clip_by_global_norm(max_norm: Scalar) -> _Transformation:
+def ftrl(
+    learning_rate: Rate,
+    *,
+    learning_rate_power: Scalar = -0.5,
+    initial_accumulator_value: Scalar = 0.1,
+    l1: Scalar = 0.0,
+    l2: Scalar = 0.0,
+    beta: Scalar = 0.0,
+) -> Transformation:
+    """Follow the regularised leader, as `keras.optimizers.Ftrl`. It needs `params` in `update`.
+
+    A weight that `l1` removes is exactly 0. As in Keras's code, `l2` counts twice in the divisor of
+    a weight. A step whose learning rate is 0 changes nothing.
+
+    >>> table, optimizer = jnp.ones((2, 2)), ja.optim.ftrl(1.0, initial_accumulator_value=0, l1=1)
+    >>> grads = ja.sparse.RowGrad.from_rows([1], [[3.0, -1.0]], table.shape)
+    >>> updates, state = optimizer.update(grads, optimizer.init(table), table)
+    >>> ja.optim.apply_updates(table, updates).tolist()
+    [[1.0, 1.0], [0.0, 1.0]]
+    """
+    op, given = "ftrl", {"l1": l1, "l2": l2, "beta": beta}
+    fixed = {name: settings.checked(op, name, value) for name, value in given.items()}
+    fixed["power"] = -settings.checked(op, "learning_rate_power", learning_rate_power, sign=-1)
+    return optimizer(
+        op,
+        rules.FTRL,
+        FtrlState,
+        learning_rate,
+        lambda rate, *_: {"rate": rate, **fixed},
+        initial_accumulator_value=initial_accumulator_value,
+    )
+
+
+def clip_by_global_norm(max_norm: Scalar) -> Transformation:
     """Scales all the gradients so that their joint norm is at most `max_norm`.
 
     It is `optax.clip_by_global_norm`, with the norm of `ja.sparse.global_norm`.
@@ -196,19 +223,9 @@ def clip_by_global_norm(max_norm: Scalar) -> _Transformation:
         def scaled(x: Any) -> Any:
             if is_row_grad(x):
                 return x * factor
-            x = stepping.as_array(x)
-            check_dtype(op, "each gradient", x, INEXACT)
-            exact = unrounded(x)
-            return rounded(exact * factor.astype(exact.dtype), x.dtype)
+            check_dtype(op, "each gradient", x := jnp.asarray(x), INEXACT)
+            return (widen(x) * factor.astype(widened(x.dtype))).astype(x.dtype)
 
         return jax.tree.map(scaled, updates, is_leaf=is_row_grad), state
 
-    return _Transformation(lambda params: (), update)
-
-
-def _start() -> Array:
-    return jnp.zeros((), "int32")
-
-
-def _next(count: Array) -> Array:
-    return jnp.minimum(count, jnp.iinfo("int32").max - 1) + 1
+    return Transformation(lambda params: (), update)

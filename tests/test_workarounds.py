@@ -227,12 +227,16 @@ def test_seal_is_needed():
     assert np.dtype(jax.dtypes.float0).itemsize == 0
 
 
-@pytest.mark.parametrize("method", ["mean", "sum", "max"])
-def test_explaining_missing_methods_works_and_is_needed(method):
-    with pytest.raises(TypeError, match="is_leaf"):
-        getattr(workarounds.seal(i32([3])), method)()
-    with pytest.raises(NotImplementedError, match="Cannot call abstract method"):
-        getattr(jax.random.key(0), method)()
+def tripled_square(widen):
+    return jax.jit(lambda x: widen(x * x * 3))(jnp.bfloat16(80_000))
+
+
+def test_widen_works():
+    assert tripled_square(workarounds.widen) == tripled_square(lambda x: x)
+
+
+def test_widen_is_needed():
+    assert tripled_square(lambda x: x.astype("float32")) != tripled_square(lambda x: x)
 
 
 def copies_rows(compiled):

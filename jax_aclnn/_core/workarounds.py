@@ -4,7 +4,6 @@ Each has a test in `tests/test_workarounds.py` that fails when it stops working,
 """
 
 import dataclasses
-import functools
 import inspect
 from collections.abc import Callable, Collection
 from typing import Any, NoReturn
@@ -187,6 +186,18 @@ def on_bits(move: Callable[..., Array], *arrays: Array) -> Array:
     return lax.bitcast_convert_type(moved, dtype)
 
 
+def widen(x: Array) -> Array:
+    """`x` in the dtype that arithmetic is done in, with the very value that it has in memory.
+
+    Within one `jit`, XLA may skip the rounding of a half that is widened again. A value would then
+    depend on where the `jit` ends.
+    """
+    if x.dtype == jnp.bfloat16:
+        return lax.reduce_precision(x.astype("float32"), exponent_bits=8, mantissa_bits=7)
+    # `reduce_precision` would flush the subnormal numbers of float16.
+    return lax.optimization_barrier(x).astype("float32") if x.dtype == jnp.float16 else x
+
+
 def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are carried."""
     if "num_consts" in eqn.params:  # JAX 0.10.
@@ -220,24 +231,8 @@ _SEAL = jax.extend.random.define_prng_impl(
 def seal(integers: Array) -> Array:
     """The same bits in a key array, which is JAX's one public type that refuses arithmetic."""
     bits = lax.bitcast_convert_type(integers, "uint32")[..., None]
-    sealed = jax.random.wrap_key_data(bits, impl=_SEAL)
-    _explain_missing_methods(sealed.dtype)
-    return sealed
+    return jax.random.wrap_key_data(bits, impl=_SEAL)
 
 
 def unseal(sealed: Array, dtype: np.dtype) -> Array:
     return lax.bitcast_convert_type(jax.random.key_data(sealed)[..., 0], dtype)
-
-
-@functools.cache
-def _explain_missing_methods(seal_dtype: Any) -> None:
-    """Outside `jit`, these say only "Cannot call abstract method". For other keys they still do."""
-    with jax.ensure_compile_time_eval():
-        kind: Any = type(jax.random.wrap_key_data(jnp.zeros(1, "uint32"), impl=_SEAL))
-
-    def explained(inherited: Any) -> property:
-        return property(lambda x: _refuse() if x.dtype == seal_dtype else inherited.__get__(x))
-
-    missing = "astype clip conj conjugate dot imag max mean min prod real round std sum var"
-    for name in missing.split():
-        setattr(kind, name, explained(inspect.getattr_static(kind, name)))

@@ -13,13 +13,14 @@ from jax_aclnn._core.dtypes import HALVES
 Scalar = float | np.floating[Any] | Array
 Rate = Scalar | Callable[[Array], Any]
 
-# The default of a setting that an optimizer gained after its release. inject_hyperparams would
-# store a Python float in its state, and checkpoints from before would then no longer fit.
+# `optax.inject_hyperparams` stores each default that is a Python float in its state, and skips a
+# NumPy one. A setting that is added to a released optimizer has this default, so that the state in
+# older checkpoints still fits.
 UNSTORED_ZERO = np.float32(0)
 
 
-def checked(op: str, name: str, value: Any, *, below_one: bool = False) -> Any:
-    """`value`, which must be a scalar of at least 0. That is checked unless it is traced."""
+def checked(op: str, name: str, value: Any, *, below_one: bool = False, sign: int = 1) -> Any:
+    """`value`, which must be a scalar that is 0 or has this sign. A traced one is not checked."""
     if np.shape(value) or not jnp.isrealobj(value) or value is None or isinstance(value, str):
         raise TypeError(f"{op}: {name} must be a real scalar, got {value!r}")
     if below_one and getattr(value, "dtype", None) in HALVES:
@@ -27,10 +28,10 @@ def checked(op: str, name: str, value: Any, *, below_one: bool = False) -> Any:
         nearest_inside = 1 - float(jnp.finfo(value.dtype).epsneg)
         value = jnp.where(value == 1, nearest_inside, jnp.asarray(value, "float32"))
     if isinstance(value, jax.core.Tracer) or (
-        float(value) >= 0 and not (below_one and float(value) >= 1)
+        sign * float(value) >= 0 and not (below_one and float(value) >= 1)
     ):
         return value
-    wanted = "in [0, 1)" if below_one else "at least 0"
+    wanted = "in [0, 1)" if below_one else "at least 0" if sign > 0 else "at most 0"
     raise ValueError(f"{op}: {name} must be {wanted}, got {value}")
 
 

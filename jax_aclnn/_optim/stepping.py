@@ -1,99 +1,106 @@
-"""Runs a rule over a tree of gradients, whether each is dense or a `RowGrad`."""
+"""Makes an optimizer of a rule, for trees of gradients that are dense or `RowGrad`s."""
 
 import weakref
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jax_aclnn._core.arguments import check_dtype
-from jax_aclnn._core.dtypes import FLOATS, INEXACT, widened
-from jax_aclnn._optim.settings import is_zero
-from jax_aclnn._optim.updates import dtype_of_update, rounded, unrounded
-from jax_aclnn._sparse.notes import Notes
-from jax_aclnn._sparse.row_grad import (
-    RowGrad,
-    ids_leaf,
-    is_row_grad,
-    terms_of,
-    with_merged,
-    with_terms,
-)
-from jax_aclnn._sparse.rules import SGD, Named, Rule
-from jax_aclnn._sparse.step import take_step
-from jax_aclnn._sparse.terms import Terms, for_dtype
+from jax_aclnn._core.dtypes import FLOATS, HALVES, INEXACT, widened
+from jax_aclnn._core.workarounds import widen
+from jax_aclnn._optim import settings
+from jax_aclnn._optim.rules import SGD, Named, Rule, State
+from jax_aclnn._optim.step import StepOperands, StepParams, take_step
+from jax_aclnn._optim.updates import as_array, dtype_of_update
+from jax_aclnn._sparse import shortcuts
+from jax_aclnn._sparse.row_grad import RowGrad, ids_leaf, is_row_grad, terms_of, with_values
+from jax_aclnn._sparse.terms import term_params
 
 Settings = Mapping[str, Any]
 
-# For a new state: the old one, and the ids leaf of the gradient at whose rows alone they differ.
-_CHANGES: Notes[tuple["weakref.ref[Array]", "weakref.ref[Array]"]] = Notes()
+
+class Transformation(NamedTuple):
+    init: Callable[[Any], Any]
+    update: Callable[..., tuple[Any, Any]]
 
 
-def note_sparse_change(old: Array, new: Array, gradient: RowGrad) -> None:
-    _CHANGES.put(new, (weakref.ref(old), weakref.ref(ids_leaf(gradient))))
+class SparseChange(NamedTuple):
+    """A note on a new state: it differs from the old one only at the rows of these ids."""
+
+    old: "weakref.ref[Array]"
+    ids: "weakref.ref[Array]"
+
+    @classmethod
+    def note(cls, old: Array, new: Array, gradient: RowGrad) -> None:
+        shortcuts.remember(new, cls(weakref.ref(old), weakref.ref(ids_leaf(gradient))))
 
 
-def changed_only_at(old: Any, new: Any, gradients: list[RowGrad]) -> bool:
-    """Whether `new` is known to differ from `old` only at rows that one of `gradients` names."""
-    note = _CHANGES.get(new)
-    return bool(note and note[0]() is old and any(note[1]() is ids_leaf(g) for g in gradients))
-
-
-def as_array(x: Any) -> Array:
-    """Unlike `jnp.asarray`, it never makes a new object of an array, whose notes would be lost."""
-    return x if isinstance(x, Array) else jnp.asarray(x)
-
-
-def initial_state(op: str, rule: Rule, params: Any, value: Any) -> Any:
-    def state(param: Any) -> Array:
-        param = jnp.asarray(param)
-        check_dtype(op, "each parameter", param, FLOATS)
-        if rule.rowwise and param.ndim > 1:
-            # Only the shape and the sharding of this sum are used.
-            param = param.sum(tuple(range(1, param.ndim)))
-        return jnp.full_like(param, value, widened(param.dtype))
-
-    return jax.tree.map(state, params)
-
-
-def step(
+def optimizer(
     op: str,
     rule: Rule,
-    grads: Any,
-    params: Any,
-    state: Mapping[str, Any],
-    settings: Settings,
-    *,
-    decay: tuple[Any, Any],
-    when_dense: Settings | None = None,
-) -> tuple[Any, dict[str, Any]]:
-    """The tree of updates, and the new value of each tree of `state`.
+    state_type: Callable[..., Any],
+    learning_rate: settings.Rate,
+    settings_at: Callable[[Array, Array, bool], Settings],
+    weight_decay: Any = 0.0,
+    **initial: Any,
+) -> Transformation:
+    """The optimizer that applies `rule` to each gradient.
 
-    `decay` is the learning rate and the weight decay. `when_dense` overrides some settings.
+    `settings_at` gives the rule's settings. It takes the learning rate, the number of the step from
+    1, and whether the gradient is dense. `initial` has the values that the state starts from.
     """
-    structure: Any
-    leaves, structure = jax.tree.flatten(grads, is_row_grad)
-    if not is_zero(decay[1]):
-        if params is None:
-            raise ValueError(f"{op}: weight_decay needs the params, as update's third argument")
-        settings = {
-            **settings,
-            "decay": jnp.asarray(decay[0], float) * jnp.asarray(decay[1], float),
+    weight_decay = settings.checked(op, "weight_decay", weight_decay)
+    initial = {name: settings.checked(op, name, value) for name, value in initial.items()}
+
+    def init(params: Any) -> Any:
+        def start(state: State, param: Any) -> Array:
+            check_dtype(op, "each parameter", param := jnp.asarray(param), FLOATS)
+            if state.per_row and param.ndim > 1:  # Only the sum's shape and sharding are used.
+                param = param.sum(tuple(range(1, param.ndim)))
+            return jnp.full_like(param, initial.get(state.initial or "", 0), widened(param.dtype))
+
+        trees = {s.field: jax.tree.map(lambda x, s=s: start(s, x), params) for s in rule.state}
+        return state_type(count=jnp.zeros((), "int32"), **trees)
+
+    def update(updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
+        rate = jnp.asarray(settings.rate_at(op, learning_rate, state.count), float)
+        count = jnp.minimum(state.count, jnp.iinfo("int32").max - 1) + 1
+        decay = (
+            {}
+            if settings.is_zero(weight_decay)
+            else {"decay": rate * jnp.asarray(weight_decay, float)}
+        )
+        if params is None and rule.needs_weights(decay):
+            needs = "weight_decay needs" if decay else "it needs"
+            raise ValueError(f"{op}: {needs} the params, as update's third argument")
+        structure: Any
+        grads, structure = jax.tree.flatten(updates, is_row_grad)
+        tables = _parameters_of(structure, params, needed=rule.needs_weights(decay))
+        old = {s.name: structure.flatten_up_to(getattr(state, s.field)) for s in rule.state}
+        chosen = {
+            dense: {**settings_at(rate, count, dense), **decay}
+            for dense in {not is_row_grad(g) for g in grads}
         }
-    tables = _parameters_of(structure, params, needed="decay" in settings)
-    states = {name: structure.flatten_up_to(tree) for name, tree in state.items()}
-    results: list[tuple[Array | RowGrad, Named]] = []
-    for i, (leaf, table) in enumerate(zip(leaves, tables, strict=True)):
-        own = {name: as_array(each[i]) for name, each in states.items()}
-        if is_row_grad(leaf):
-            results.append(_sparse_step(op, rule, leaf, table, own, settings))
-        else:
-            dense = {**settings, **(when_dense or {})}
-            results.append(_dense_step(op, rule, as_array(leaf), table, own, dense))
-    updates = structure.unflatten(update for update, _ in results)
-    return updates, {name: structure.unflatten(new[name] for _, new in results) for name in state}
+        results = [
+            _step(
+                op,
+                rule,
+                g,
+                table,
+                {k: as_array(x[i]) for k, x in old.items()},
+                chosen[not is_row_grad(g)],
+            )
+            for i, (g, table) in enumerate(zip(grads, tables, strict=True))
+        ]
+        trees = {
+            s.field: structure.unflatten(new[s.name] for _, new in results) for s in rule.state
+        }
+        return structure.unflatten(step for step, _ in results), state_type(count=count, **trees)
+
+    return Transformation(init, update)
 
 
 def _parameters_of(structure: Any, params: Any, *, needed: bool) -> list[Array | None]:
@@ -107,51 +114,69 @@ def _parameters_of(structure: Any, params: Any, *, needed: bool) -> list[Array |
     return [as_array(x) if needed else x if isinstance(x, Array) else None for x in leaves]
 
 
-def _check_shapes(
-    op: str, rule: Rule, gradient: Array | RowGrad, state: Named, decayed: Array | None
-) -> None:
-    expected = gradient.shape[:1] if rule.rowwise else gradient.shape
-    for x in state.values():
-        if x.shape != expected:
+def _step(
+    op: str, rule: Rule, gradient: Any, param: Array | None, state: Named, chosen: Settings
+) -> tuple[Array | RowGrad, Named]:
+    gradient = gradient if is_row_grad(gradient) else as_array(gradient)
+    for each in rule.state:
+        if state[each.name].shape != (
+            shape := gradient.shape[:1] if each.per_row else gradient.shape
+        ):
             raise ValueError(
-                f"{op}: a gradient of shape {gradient.shape} needs state of shape {expected}, "
-                f"got {x.shape}"
+                f"{op}: a gradient of shape {gradient.shape} needs state of shape {shape}, "
+                f"got {state[each.name].shape}"
             )
-    if decayed is not None and decayed.shape != gradient.shape:
-        raise ValueError(
-            f"{op}: got a gradient of shape {gradient.shape} for a parameter of {decayed.shape}"
-        )
+    if param is not None and param.shape != gradient.shape:
+        if rule.needs_weights(chosen):
+            raise ValueError(
+                f"{op}: got a gradient of shape {gradient.shape} for a parameter of {param.shape}"
+            )
+        param = None
+    return (_sparse_step if is_row_grad(gradient) else _dense_step)(
+        op, rule, gradient, param, state, chosen
+    )
 
 
 def _dense_step(
-    op: str, rule: Rule, gradient: Array, param: Array | None, state: Named, settings: Settings
+    op: str, rule: Rule, gradient: Any, param: Array | None, state: Named, chosen: Settings
 ) -> tuple[Array, Named]:
-    _check_shapes(op, rule, gradient, state, param if "decay" in settings else None)
     if not state:
         check_dtype(op, "each gradient", gradient, INEXACT)
     dtype = next((x.dtype for x in state.values()), widened(gradient.dtype))
-    named = {name: jnp.asarray(value, dtype) for name, value in settings.items()}
-    update, state = rule.step(unrounded(gradient).astype(dtype), {**named, **state}, 0, param)
-    wanted = dtype_of_update(gradient, param) if gradient.dtype in INEXACT else dtype
-    return rounded(update, wanted), state
+    named = {name: jnp.asarray(value, dtype) for name, value in chosen.items()}
+    if param is not None and rule.needs_weights(chosen):
+        named["weights"] = widen(param).astype(dtype)
+    step, state = rule.step(widen(gradient).astype(dtype), {**named, **state}, 0)
+    return step.astype(
+        dtype_of_update(gradient, param) if gradient.dtype in INEXACT else dtype
+    ), state
 
 
 def _sparse_step(
-    op: str, rule: Rule, gradient: RowGrad, table: Array | None, state: Named, settings: Settings
+    op: str, rule: Rule, gradient: Any, table: Array | None, state: Named, chosen: Settings
 ) -> tuple[RowGrad, Named]:
-    _check_shapes(op, rule, gradient, state, table if "decay" in settings else None)
-    table = table if table is not None and table.shape == gradient.shape else None
-    dtype, wanted = widened(gradient.dtype), dtype_of_update(gradient, table)
+    wanted = dtype_of_update(gradient, table)
+    if widened(wanted) != widened(gradient.dtype) and not state:
+        gradient = gradient.astype(wanted)
+    dtype = widened(gradient.dtype)
     for x in state.values():
         if x.dtype != dtype:
             raise TypeError(f"{op}: {gradient} needs state of dtype {dtype}, got {x.dtype}")
-    named = {name: jnp.asarray(value, dtype) for name, value in settings.items()}
+    named = {name: jnp.asarray(value, dtype) for name, value in chosen.items()}
     terms = terms_of(gradient)
-    if rule is SGD and "decay" not in named:  # Adding it is then the one visit to each row.
-        factor = -named["rate"] if terms.factor is None else -named["rate"] * terms.factor
-        return with_terms(gradient, for_dtype(terms.but(factor=factor), wanted), wanted), {}
-    outcome = take_step(op, rule, terms, gradient.shape[0], {**named, **state}, table)
-    for name, new in outcome.state.items():
-        note_sparse_change(state[name], new, gradient)
-    applied = None if table is None or outcome.table is None else (table, outcome.table)
-    return with_merged(gradient, Terms(terms.ids, outcome.steps), wanted, applied), outcome.state
+    if (
+        rule is SGD
+        and "decay" not in named
+        and gradient.dtype not in HALVES
+        and terms.factor is None
+    ):
+        return gradient * -named["rate"], {}  # Adding it is then the one visit to each row.
+    wanted = wanted if widened(wanted) == dtype else dtype
+    p = StepParams(
+        **vars(term_params(gradient, op)), rule=rule, step_dtype=wanted, wanted=("steps",)
+    )
+    results = take_step(StepOperands(**terms.by_name(), table=table, named={**named, **state}), p)
+    for name, old in state.items():
+        SparseChange.note(old, results[name], gradient)
+    applied = (table, results["table"]) if table is not None and "table" in results else None
+    return with_values(gradient, results["steps"], applied), results

@@ -7,37 +7,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import DTypeLike
 
-from jax_aclnn._core.dtypes import HALVES, widened
-from jax_aclnn._sparse.notes import Notes
+from jax_aclnn._core.dtypes import FLOATS, HALVES, widened
+from jax_aclnn._core.workarounds import widen
 from jax_aclnn._sparse.row_grad import RowGrad, added_to, is_row_grad, is_stacked, terms_of
-from jax_aclnn._sparse.terms import for_dtype, merge_p, term_params
+from jax_aclnn._sparse.terms import merge_p, term_params
 
-_UNROUNDED: Notes[Array] = Notes()
+
+def as_array(x: Any) -> Array:
+    """Unlike `jnp.asarray`, it never makes a new object of an array, whose note would be lost."""
+    return x if isinstance(x, Array) else jnp.asarray(x)
 
 
 def dtype_of_update(gradient: Array | RowGrad, param: Array | None) -> np.dtype:
-    """That of the gradient, as `cond` and optax's wrappers need, unless the parameter is wider."""
-    if param is not None and param.dtype.itemsize > gradient.dtype.itemsize:
-        return param.dtype
-    return gradient.dtype
-
-
-def rounded(update: Array, dtype: DTypeLike) -> Array:
-    """The update in `dtype`. While it is passed on as it is, it is still added unrounded."""
-    if update.dtype == dtype:
-        return update
-    result = update.astype(dtype)
-    _UNROUNDED.put(result, update)
-    return result
-
-
-def unrounded(update: Any) -> Array:
-    """In a widened dtype."""
-    exact = _UNROUNDED.get(update)
-    exact = jnp.asarray(update) if exact is None else exact
-    return exact.astype(widened(exact.dtype))
+    """That of the gradient, as `cond` and optax need, unless that cannot hold the parameter."""
+    if (
+        param is None
+        or param.dtype == gradient.dtype
+        or param.dtype.itemsize < gradient.dtype.itemsize
+    ):
+        return gradient.dtype
+    return widened(param.dtype) if param.dtype in FLOATS else gradient.dtype
 
 
 def apply_updates(params: Any, updates: Any, *, key: Array | None = None) -> Any:
@@ -57,11 +47,11 @@ def apply_updates(params: Any, updates: Any, *, key: Array | None = None) -> Any
 def _applied(param: Any, update: Any, key: Array | None, number: int) -> Any:
     if param is None or update is None:
         return param
-    param = param if isinstance(param, Array) else jnp.asarray(param)
+    param = as_array(param)
     key = jax.random.fold_in(key, number) if key is not None and param.dtype in HALVES else None
     if not is_row_grad(update):
-        dtype = widened(param.dtype)
-        return _stored(param.astype(dtype) + unrounded(update).astype(dtype), param.dtype, key)
+        step = widen(jnp.asarray(update)).astype(widened(param.dtype))
+        return _stored(widen(param) + step, param.dtype, key)
     if update.shape != param.shape:
         raise ValueError(f"apply_updates: got {update} for a table of shape {param.shape}")
     if is_stacked(update):
@@ -70,15 +60,13 @@ def _applied(param: Any, update: Any, key: Array | None, number: int) -> Any:
         return jax.vmap(functools.partial(_applied, number=number), axes)(param, update, keys)
     if key is None:
         return added_to(param, update)
-    p = term_params(param.shape[0], "apply_updates")
-    merged, ids = merge_p(for_dtype(terms_of(update), param.dtype), p)
-    return p.put(
-        param, ids, _stored(p.take(param, ids).astype("float32") + merged, param.dtype, key)
-    )
+    merged, ids = merge_p(terms_of(update), p := term_params(update, "apply_updates"))
+    sums = widen(p.take(param, ids)) + widen(merged).astype("float32")
+    return p.put(param, ids, _stored(sums, param.dtype, key))
 
 
 def _stored(x: Array, dtype: np.dtype, key: Array | None) -> Array:
-    """`x` in `dtype`. With a key, it goes to each of its neighbours as often as it is near it."""
+    """`x` in `dtype`. With a key, it is rounded up or down at random, and is right on average."""
     if key is None:
         return x.astype(dtype)
     # XLA may skip a cast to a half type and back, so the neighbours are worked out in float32.

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_aclnn._backends import current_backend
-from jax_aclnn._core.dtypes import INEXACT, widened
-from jax_aclnn._core.workarounds import order_after
+from jax_aclnn._core.dtypes import widened
+from jax_aclnn._core.workarounds import order_after, widen
 from jax_aclnn._ops.portable import zero_unless
-from jax_aclnn._optim.stepping import as_array, changed_only_at, note_sparse_change
-from jax_aclnn._optim.updates import rounded, unrounded
+from jax_aclnn._optim.stepping import SparseChange
+from jax_aclnn._optim.updates import as_array
+from jax_aclnn._sparse import shortcuts
 from jax_aclnn._sparse.reductions import all_finite
 from jax_aclnn._sparse.row_grad import (
     RowGrad,
@@ -20,9 +21,9 @@ from jax_aclnn._sparse.row_grad import (
     is_row_grad,
     layout_of,
     terms_of,
-    with_merged,
+    with_values,
 )
-from jax_aclnn._sparse.terms import TermParams, Terms, merge_p, term_params
+from jax_aclnn._sparse.terms import merge_p, term_params
 
 
 def lazy(transformation: Any) -> Any:
@@ -103,11 +104,10 @@ class _NamedRows:
 
     def __init__(self, gradient: RowGrad):
         self._like = gradient
-        self._params: TermParams = term_params(gradient.shape[0], "lazy")
-        merged, self._read_ids = merge_p(terms_of(gradient), self._params)
+        self._params = term_params(gradient, "lazy")
+        self.gradient, self._read_ids = merge_p(terms_of(gradient), self._params)
         self.ids = self._read_ids
         self.taken: list[Array] = []
-        self.gradient = merged.astype(gradient.dtype)
 
     def take(self, table: Any) -> Array:
         if jnp.shape(table)[:1] != self._like.shape[:1]:
@@ -122,16 +122,15 @@ class _NamedRows:
         if rows.shape != (*self.ids.shape, *table.shape[1:]):
             raise ValueError(_NOT_BY_ROWS.format(table.shape))
         new = self._params.put(table, self.ids, rows)
-        note_sparse_change(table, new, self._like)
+        SparseChange.note(table, new, self._like)
         return new
 
     def as_update(self, rows: Array, table: Any) -> RowGrad:
-        steps, applied = unrounded(rows), None
+        steps, applied = widen(rows), None
         # The rows are merged and already read, so adding them need not sort or read again.
         if isinstance(table, jax.core.Tracer) and widened(table.dtype) == steps.dtype:
-            applied = table, self._params.put(table, self.ids, self.take(table) + steps)
-        merged = zero_unless(self.ids < self._params.bound, steps)
-        return with_merged(self._like, Terms(self.ids, merged), rows.dtype, applied)
+            applied = table, self._params.put(table, self.ids, widen(self.take(table)) + steps)
+        return with_values(self._like, zero_unless(self.ids < self._params.bound, rows), applied)
 
 
 _NOT_BY_ROWS = (
@@ -202,19 +201,19 @@ def apply_if_finite(optimizer: Any, max_consecutive_errors: int) -> Any:
             updates,
             is_leaf=is_row_grad,
         )
-        guarded = list(filter(is_row_grad, jax.tree.leaves(grads, is_row_grad)))
+        guarded = {id(ids_leaf(g)) for g in jax.tree.leaves(grads, is_row_grad) if is_row_grad(g)}
         steps, new = inner.update(grads, state.inner_state, params, **extra)
 
         def step_if_taken(step: Any) -> Any:
-            if is_row_grad(step):
-                is_guarded = any(ids_leaf(step) is ids_leaf(g) for g in guarded)
-                return step if is_guarded else _naming_rows_if(taken, step)
-            step = as_array(step)
-            exact = unrounded(step) if step.dtype in INEXACT else step
-            return rounded(jnp.where(taken, exact, jnp.zeros_like(exact)), step.dtype)
+            if not is_row_grad(step):
+                return jnp.where(taken, step, jnp.zeros_like(step))
+            return step if id(ids_leaf(step)) in guarded else _naming_rows_if(taken, step)
 
         def state_if_taken(before: Any, after: Any) -> Any:
-            if after is before or changed_only_at(before, after, guarded):
+            change = shortcuts.recall(after, SparseChange)
+            if after is before or (
+                change and change.old() is before and id(change.ids()) in guarded
+            ):
                 return after
             return jnp.where(taken, after, before)
 

@@ -8,17 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_aclnn._core.dtypes import HALVES, INEXACT, widened
+from jax_aclnn._core.dtypes import HALVES, INEXACT
+from jax_aclnn._core.workarounds import widen
 from jax_aclnn._sparse.row_grad import (
     RowGrad,
     from_terms,
     is_row_grad,
     is_stacked,
     layout_of,
-    unfactored_terms_of,
-    unrounded_values,
+    merged_terms_of,
 )
-from jax_aclnn._sparse.terms import Terms, summed_over_devices, unstacked
+from jax_aclnn._sparse.terms import summed_over_devices, unstacked
 
 
 def _map(sparse: Callable[[RowGrad], RowGrad], dense: Callable[[Array], Array], tree: Any) -> Any:
@@ -26,7 +26,7 @@ def _map(sparse: Callable[[RowGrad], RowGrad], dense: Callable[[Array], Array], 
         if is_row_grad(x):
             return sparse(x)
         x = jnp.asarray(x)
-        return dense(x.astype("float32")).astype(x.dtype) if x.dtype in HALVES else dense(x)
+        return dense(widen(x)).astype(x.dtype) if x.dtype in HALVES else dense(x)
 
     return jax.tree.map(each, tree, is_leaf=is_row_grad)
 
@@ -54,7 +54,7 @@ def _sum_of_stack(stack: RowGrad) -> RowGrad:
     layout = layout_of(stack)
     if len(stack.shape) > len(layout.shape) + 1:
         return jax.vmap(_sum_of_stack, 1)(stack)
-    return from_terms(layout, stack.dtype, unstacked(Terms(stack.indices, stack.values)))
+    return from_terms(layout, stack.dtype, unstacked(merged_terms_of(stack)))
 
 
 def psum(tree: Any, axis_name: Hashable) -> Any:
@@ -71,7 +71,7 @@ def pmean(tree: Any, axis_name: Hashable) -> Any:
 def _psum(axis_name: Hashable, gradient: RowGrad) -> RowGrad:
     if is_stacked(gradient):
         return jax.vmap(functools.partial(_psum, axis_name))(gradient)
-    terms = summed_over_devices(unfactored_terms_of(gradient), axis_name)
+    terms = summed_over_devices(merged_terms_of(gradient), axis_name)
     return from_terms(layout_of(gradient), gradient.dtype, terms)
 
 
@@ -83,12 +83,10 @@ def global_norm(tree: Any) -> Array:
     5.0
     """
     dtype = jax.dtypes.canonicalize_dtype(float)
-    arrays = [
-        unrounded_values(x) if is_row_grad(x) else jnp.asarray(x)
-        for x in jax.tree.leaves(tree, is_row_grad)
+    sizes = [
+        abs(widen(x) if x.dtype in INEXACT else x.astype(dtype)).astype(dtype)
+        for x in _arrays_in(tree)
     ]
-    sizes = [abs(x.astype(widened(x.dtype) if x.dtype in INEXACT else dtype)) for x in arrays]
-    sizes = [x.astype(dtype) for x in sizes]
     largest = functools.reduce(jnp.maximum, (x.max(initial=0) for x in sizes), jnp.zeros((), dtype))
     # A power of two scales exactly. Its reciprocal must not be subnormal, which XLA would flush.
     limit = jnp.finfo(dtype).maxexp * 3 // 4
@@ -100,7 +98,11 @@ def global_norm(tree: Any) -> Array:
 
 def all_finite(tree: Any) -> Array:
     """Whether every leaf is finite. For a `RowGrad`, that is after its repeated ids are merged."""
-    arrays = [x.values if is_row_grad(x) else x for x in jax.tree.leaves(tree, is_row_grad)]
-    return functools.reduce(
-        jnp.logical_and, (jnp.isfinite(x).all() for x in arrays), jnp.array(True)
-    )
+    finite = (jnp.isfinite(x).all() for x in _arrays_in(tree))
+    return functools.reduce(jnp.logical_and, finite, jnp.array(True))
+
+
+def _arrays_in(tree: Any) -> list[Array]:
+    return [
+        x.values if is_row_grad(x) else jnp.asarray(x) for x in jax.tree.leaves(tree, is_row_grad)
+    ]

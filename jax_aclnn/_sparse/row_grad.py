@@ -2,8 +2,8 @@
 
 Code that walks pytrees must see the gradient itself. So a `RowGrad` has one float leaf, which holds
 each id's merged row at its first position and zeros elsewhere, and its ids are in a leaf that
-refuses arithmetic. While that float leaf is the very array that we made, a note on it leads to
-cheaper and more exact forms. XLA drops the merge when only those are used.
+refuses arithmetic. Inside a `jit`, a note on the float leaf leads back to the terms that it was
+merged from. The optimizers use those, and XLA then drops the merge.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jax_aclnn._core import arguments
@@ -24,34 +24,24 @@ from jax_aclnn._core.arguments import ArrayInput
 from jax_aclnn._core.arrays import (
     mesh_in_context,
     mesh_of,
+    positions_along,
     replicated,
     spec_of,
     varying_axes,
 )
-from jax_aclnn._core.dtypes import INEXACT, widened
-from jax_aclnn._core.workarounds import seal, unseal
-from jax_aclnn._sparse.notes import Notes
+from jax_aclnn._core.dtypes import HALVES, INEXACT, widened
+from jax_aclnn._core.workarounds import seal, unseal, widen
+from jax_aclnn._sparse import shortcuts
 from jax_aclnn._sparse.structure import Layout, Structure
-from jax_aclnn._sparse.terms import (
-    Terms,
-    add_terms,
-    coalesce_p,
-    for_dtype,
-    joined,
-    merge_p,
-    term_params,
-)
+from jax_aclnn._sparse.terms import Terms, add_terms, for_dtype, joined, merge_p, term_params
 
 
-class _Note(NamedTuple):
-    sealed: Array  # The ids leaf that it holds for.
-    ids: Array
-    unrounded: Array | None  # The float leaf, if that is of a half type.
-    factored: Terms | None
-    applied: tuple[Array, Array] | None  # A table, and its sum with this RowGrad.
+class _Origin(NamedTuple):
+    """What is known of a float leaf, as long as it is paired with these ids."""
 
-
-_NOTES: Notes[_Note] = Notes()
+    sealed: Array
+    terms: Terms | None = None  # It is their merge.
+    applied: tuple[Array, Array] | None = None  # A table, and its sum with the RowGrad.
 
 
 def _for_each_example(method: Callable[["RowGrad"], Any]) -> Callable[["RowGrad"], Any]:
@@ -144,9 +134,9 @@ class RowGrad:
     @_for_each_example
     def coalesce(self) -> "RowGrad":
         """The same gradient with sorted, distinct ids, padded to the same length."""
-        layout = layout_of(self)
-        ids, merged = coalesce_p(terms_of(self), term_params(layout.shape[0]))
-        return _from_merged(layout, self.dtype, _sealed(ids, layout), ids, merged)
+        merged, firsts = merge_p(terms_of(self), p := term_params(self))
+        ids, order = lax.sort((firsts, positions_along(firsts, 0)))
+        return _assembled(self._structure, _sealed(ids, layout_of(self)), p.take(merged, order))
 
     @_for_each_example
     def to_dense(self) -> Array:
@@ -157,18 +147,14 @@ class RowGrad:
         sharding = jax.NamedSharding(mesh, jax.P(*layout.spec)) if mesh.explicit_axes else None
         with mesh_in_context(mesh):
             zeros = jnp.zeros(layout.shape, self.dtype, out_sharding=sharding)
-        return add_terms(zeros, terms_of(self))
+        return added_to(zeros, self)
 
     def astype(self, dtype: DTypeLike) -> "RowGrad":
         """The same gradient in another float or complex dtype."""
         dtype = jax.dtypes.canonicalize_dtype(dtype)
         if dtype not in INEXACT or (self.dtype.kind == "c" and dtype.kind != "c"):
             raise TypeError(f"Cannot cast {self} to {dtype}. Use .to_dense().")
-        if dtype == self.dtype:
-            return self
-        if dtype == widened(self.dtype) and not is_stacked(self):
-            return with_terms(self, terms_of(self), dtype)
-        return _assembled(self._structure, self._sealed, self._rows.astype(dtype))
+        return self if dtype == self.dtype else with_values(self, widen(self.values).astype(dtype))
 
     def __mul__(self, factor: Any) -> "RowGrad":
         return self._scaled(operator.mul, factor)
@@ -184,8 +170,10 @@ class RowGrad:
         if is_stacked(self):
             return jax.vmap(lambda each: each._scaled(scale, by))(self)
         terms, dtype = terms_of(self), widened(self.dtype)
-        factor = jnp.ones((), dtype) if terms.factor is None else terms.factor
-        return with_terms(self, terms.but(factor=scale(factor, jnp.asarray(by, dtype))))
+        if terms.factor is not None or self.dtype in HALVES:  # Each scaling rounds by itself.
+            terms = merged_terms_of(self)
+        factor = scale(jnp.ones((), dtype), jnp.asarray(by, dtype))
+        return _merged(layout_of(self), self.dtype, self._sealed, terms.but(factor=factor))
 
     def __neg__(self) -> "RowGrad":
         return self * -1
@@ -196,7 +184,7 @@ class RowGrad:
                 raise ValueError(f"Cannot add {self} and {other}, which are for different tables.")
             if is_stacked(self):
                 return jax.vmap(operator.add)(self, other)
-            terms = joined([unfactored_terms_of(self), unfactored_terms_of(other)])
+            terms = joined([merged_terms_of(self), merged_terms_of(other)])
             return from_terms(layout_of(self), self.dtype, terms)
         if type(other) is int and other == 0:  # Where Python's sum() starts.
             return self
@@ -292,35 +280,22 @@ def _sealed(ids: Array, layout: Layout) -> Array:
     return seal(jnp.where(ids < layout.shape[0], ids + 1, 0))
 
 
-def _from_merged(
-    layout: Layout,
-    dtype: DTypeLike,
-    sealed: Array,
-    ids: Array,
-    merged: Array,
-    factored: Terms | None = None,
-    applied: tuple[Array, Array] | None = None,
-) -> RowGrad:
-    rows = merged if merged.dtype == dtype else merged.astype(dtype)
+def _merged(layout: Layout, dtype: np.dtype, sealed: Array, terms: Terms) -> RowGrad:
+    terms = for_dtype(terms, dtype)
+    rows, _ = merge_p(terms, term_params(jax.ShapeDtypeStruct(layout.shape, dtype)))
     # Outside a trace the merge has been paid for, and the terms may be arrays of the caller's.
-    factored = factored if isinstance(rows, jax.core.Tracer) else None
-    _NOTES.put(rows, _Note(sealed, ids, None if rows is merged else merged, factored, applied))
-    return _assembled(Structure(layout, ids.shape[0], []), sealed, rows)
+    if isinstance(rows, jax.core.Tracer):
+        shortcuts.remember(rows, _Origin(sealed, terms))
+    return _assembled(Structure(layout, rows.shape[0], []), sealed, rows)
 
 
-def _merged(layout: Layout, dtype: DTypeLike, sealed: Array, terms: Terms) -> RowGrad:
-    terms = for_dtype(terms, dtype) if widened(terms.rows.dtype) != widened(dtype) else terms
-    merged, _ = merge_p(terms, term_params(layout.shape[0]))
-    return _from_merged(layout, dtype, sealed, terms.ids, merged, terms)
-
-
-def _note_of(gradient: RowGrad) -> _Note | None:
+def _origin_of(gradient: RowGrad) -> _Origin:
     if is_stacked(_whole(gradient)):
         raise ValueError(
             f"{gradient} is a stack of gradients. Work on it inside vmap, or use ja.sparse.sum."
         )
-    note = _NOTES.get(gradient._rows)
-    return note if note and note.sealed is gradient._sealed else None
+    origin = shortcuts.recall(gradient._rows, _Origin)
+    return origin if origin and origin.sealed is gradient._sealed else _Origin(gradient._sealed)
 
 
 # The rest is for the other modules of the package.
@@ -343,49 +318,33 @@ def ids_leaf(gradient: RowGrad) -> Array:
     return gradient._sealed
 
 
-def from_terms(layout: Layout, dtype: DTypeLike, terms: Terms) -> RowGrad:
+def from_terms(layout: Layout, dtype: np.dtype, terms: Terms) -> RowGrad:
     """The ids must be as `layout.padded` gives them, and the sources of their dtype."""
     return _merged(layout, dtype, _sealed(terms.ids, layout), terms)
 
 
-def with_terms(like: RowGrad, terms: Terms, dtype: DTypeLike | None = None) -> RowGrad:
-    """For terms with the ids of `like`."""
-    return _merged(layout_of(like), like.dtype if dtype is None else dtype, like._sealed, terms)
-
-
-def with_merged(
-    like: RowGrad,
-    merged: Terms,
-    dtype: DTypeLike,
-    applied: tuple[Array, Array] | None = None,
-) -> RowGrad:
+def with_values(like: RowGrad, rows: Array, applied: tuple[Array, Array] | None = None) -> RowGrad:
     """For rows that are laid out as the values of `like` are."""
-    return _from_merged(
-        layout_of(like), dtype, like._sealed, merged.ids, merged.rows, None, applied
-    )
-
-
-def unrounded_values(gradient: RowGrad) -> Array:
-    """`values`, before they were rounded to a half type if that is still known."""
-    note = None if is_stacked(gradient) else _note_of(gradient)
-    return gradient.values if note is None or note.unrounded is None else note.unrounded
+    if applied:
+        shortcuts.remember(rows, _Origin(like._sealed, None, applied))
+    count = rows.shape[-len(layout_of(like).shape)]
+    return _assembled(Structure(layout_of(like), count, []), like._sealed, rows)
 
 
 def terms_of(gradient: RowGrad) -> Terms:
-    if not (note := _note_of(gradient)):
-        return Terms(gradient.indices, gradient._rows)
-    return note.factored or Terms(note.ids, unrounded_values(gradient))
+    """The cheapest terms that merge into the gradient's values."""
+    return _origin_of(gradient).terms or Terms(gradient.indices, gradient._rows)
 
 
-def unfactored_terms_of(gradient: RowGrad) -> Terms:
-    """Terms with no factor, which can be joined to others."""
-    terms = terms_of(gradient)
-    return terms if terms.factor is None else Terms(terms.ids, unrounded_values(gradient))
+def merged_terms_of(gradient: RowGrad) -> Terms:
+    """Terms that may be joined to others. Unmerged ones would then add up in another order."""
+    return Terms(gradient.indices, gradient.values)
 
 
 def added_to(table: Array, gradient: RowGrad) -> Array:
     """In the dtype of the table."""
-    note = _note_of(gradient)
-    if note and note.applied and note.applied[0] is table:
-        return note.applied[1]
-    return add_terms(table, terms_of(gradient))
+    if (applied := _origin_of(gradient).applied) and applied[0] is table:
+        return applied[1]
+    if widened(table.dtype) != widened(gradient.dtype):
+        gradient = gradient.astype(widened(table.dtype))
+    return add_terms(table, terms_of(gradient), gradient.dtype)

@@ -12,6 +12,8 @@ from jax_aclnn._core.arrays import Typed, spec_of
 from jax_aclnn._core.bounds import in_range
 from jax_aclnn._core.dtypes import exceeds
 
+_MOST_MET = 16
+
 
 class Layout(NamedTuple):
     """Of the table."""
@@ -36,17 +38,18 @@ class Layout(NamedTuple):
 class Structure:
     """What is left of a RowGrad when it is flattened.
 
-    All RowGrads of one size have equal structures, as `cond` and `scan` need. So nothing stops a
-    map over the float leaves of two of them, which would pair the rows of different ids. But JAX
-    compares the structures when such a map starts, and that is noted here.
+    All RowGrads of one size have equal structures, as `cond` and `scan` need. So JAX lets a map
+    pair the float leaves of two of them, which would add the rows of different ids. JAX does
+    compare the structures when such a map starts. `__eq__` writes down which leaves met there, and
+    the RowGrad that the map then builds is refused.
     """
 
     layout: Layout
     count: int
     # The leaves that these rows came with, and then those of each structure that this one has met.
     origins: list[tuple["weakref.ref[Any]", "weakref.ref[Any]"]]
-    # A filter has put the ids aside. Such halves come out of `jit` with the origins of its first
-    # call, so two are known to match only if they have the very same rows.
+    # A filter such as `eqx.partition` has put the ids aside. Two such halves are known to name the
+    # same rows only if they hold the very same float leaf.
     lacks_ids: bool = False
 
     def __eq__(self, other: object) -> bool:
@@ -57,7 +60,8 @@ class Structure:
             if not one.origins:  # A mask, which takes its leaves from the tree that it meets.
                 one.origins[:] = another.origins[:1]
             elif another.origins and another.origins[0][leaf]() is not one.origins[0][leaf]():
-                one.origins[1:] = another.origins[:1]
+                # The structures in jit's cache meet new ones for ever, so only the latest are kept.
+                one.origins[1:] = [*one.origins[1:][-_MOST_MET:], another.origins[0]]
         return (self.layout, self.count) == (other.layout, other.count)
 
     def __hash__(self) -> int:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jax_aclnn._backends import current_backend
@@ -21,7 +22,7 @@ from jax_aclnn._core.arrays import (
     with_trailing_axes,
 )
 from jax_aclnn._core.bounds import in_range
-from jax_aclnn._core.dtypes import FLOATS, widened
+from jax_aclnn._core.dtypes import FLOATS, HALVES, widened
 from jax_aclnn._core.partition import INDEXED, Labels, Plan, Result, Signature, labels
 from jax_aclnn._core.primitive import (
     Batch,
@@ -33,6 +34,7 @@ from jax_aclnn._core.primitive import (
     Tangents,
 )
 from jax_aclnn._core.site import Site
+from jax_aclnn._core.workarounds import widen
 from jax_aclnn._ops.embedding_primitives import RowParams, embedding_p, index_add_p, index_copy_p
 from jax_aclnn._ops.indexed import Read, Write
 from jax_aclnn._ops.portable import first_positions, zero_unless
@@ -51,6 +53,9 @@ class Terms(Operands):
     sources: Array | None = None  # If None, each row serves as many ids in turn.
     scales: Array | None = None  # Widened, as the factor is. Each is 1 if None.
     factor: Array | None = None
+    # A hint, if the ids lie table by table in a stack of tables: for each table, how many ids it
+    # has, its first row and its number of rows. A kernel can then step each table by itself.
+    tables: Array | None = None
 
     def shares_rows(self, axis: int = 0) -> bool:
         return self.sources is not None or self.rows.shape[axis] != self.ids.shape[axis]
@@ -79,7 +84,7 @@ def joined(lists: Sequence[Terms]) -> Terms:
         return lists[0]
     lists = [terms.gathered() for terms in lists]
     dtypes = {terms.rows.dtype for terms in lists}
-    dtype = dtypes.pop() if len(dtypes) == 1 else max(map(widened, dtypes), key=_bytes)
+    dtype = dtypes.pop() if len(dtypes) == 1 else np.result_type(*map(widened, dtypes))
     whole = Terms(
         jnp.concatenate([terms.ids for terms in lists]),
         jnp.concatenate([terms.rows.astype(dtype) for terms in lists]),
@@ -94,16 +99,12 @@ def joined(lists: Sequence[Terms]) -> Terms:
     return whole
 
 
-def _bytes(dtype: Any) -> int:
-    return dtype.itemsize
-
-
 def unstacked(terms: Terms) -> Terms:
     """The sum over the leading axis of lists that have no factor."""
     if terms.sources is not None:
         lists = positions_along(terms.sources, 0, terms.sources.dtype)
         terms = terms.but(sources=terms.sources + lists * terms.rows.shape[1])
-    return jax.tree.map(lambda x: lax.collapse(replicated(x, 2), 0, 2), terms)
+    return jax.tree.map(lambda x: lax.collapse(replicated(x, 2), 0, 2), terms.but(tables=None))
 
 
 def summed_over_devices(terms: Terms, axis_name: Any) -> Terms:
@@ -120,7 +121,7 @@ def summed_over_devices(terms: Terms, axis_name: Any) -> Terms:
 def for_dtype(terms: Terms, dtype: Any) -> Terms:
     """The same terms, in dtypes that a table of `dtype` takes."""
     wide = widened(dtype)
-    rows = terms.rows if terms.rows.dtype in (dtype, wide) else terms.rows.astype(wide)
+    rows = terms.rows if widened(terms.rows.dtype) == wide else terms.rows.astype(wide)
     scales, factor = jax.tree.map(lambda x: x.astype(wide), (terms.scales, terms.factor))
     return terms.but(rows=rows, scales=scales, factor=factor)
 
@@ -128,10 +129,11 @@ def for_dtype(terms: Terms, dtype: Any) -> Terms:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TermParams(Params):
     bound: int  # The number of rows in the table.
+    dtype: np.dtype  # That of the gradient. Each merged row is rounded to it.
     axis: int = 0
 
     def attributes(self) -> dict[str, int | str]:
-        return {"axis": self.axis, "bound": self.bound}
+        return {"axis": self.axis, "bound": self.bound, "precision": precision_of(self.dtype)}
 
     def for_rows(self) -> RowParams:
         return RowParams(op=self.op, backend=self.backend, axis=self.axis, raises=False)
@@ -143,12 +145,14 @@ class TermParams(Params):
         write = Write(table, distinct_ids, rows.astype(table.dtype))
         return index_copy_p(write, self.for_rows().but(distinct=True))
 
-    def for_terms(self) -> "TermParams":
-        return TermParams(op=self.op, backend=self.backend, bound=self.bound, axis=self.axis)
+
+def precision_of(dtype: np.dtype) -> str:
+    return dtype.name if dtype in HALVES else "full"
 
 
-def term_params(bound: int, op: str = "RowGrad") -> TermParams:
-    return TermParams(op=op, backend=current_backend(), bound=bound)
+def term_params(table: Any, op: str = "RowGrad") -> TermParams:
+    """For a gradient of the shape and the dtype of `table`."""
+    return TermParams(op=op, backend=current_backend(), bound=table.shape[0], dtype=table.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,7 +166,7 @@ _LISTS = ("ids", "rows", "sources", "scales")
 
 
 def terms_in(x: Terms) -> Terms:
-    return Terms(x.ids, x.rows, x.sources, x.scales, x.factor)
+    return Terms(x.ids, x.rows, x.sources, x.scales, x.factor, x.tables)
 
 
 def term_labels(x: Terms, p: TermParams) -> dict[str, Labels]:
@@ -173,12 +177,13 @@ def term_labels(x: Terms, p: TermParams) -> dict[str, Labels]:
         "rows": (*groups, None, *columns),
         **dict.fromkeys(["ids", "sources", "scales"], (*groups, None)),
         "factor": groups,
+        "tables": (None, None),
     }
 
 
-def row_for_each_id(name: str, x: Terms, p: TermParams) -> Result:
+def row_for_each_id(name: str, x: Terms, p: TermParams, dtype: np.dtype) -> Result:
     shape = (*x.ids.shape, *x.rows.shape[p.axis + 1 :])
-    return Result(name, shape, widened(x.rows.dtype), term_labels(x, p)["rows"])
+    return Result(name, shape, dtype, term_labels(x, p)["rows"])
 
 
 class OnTerms(Primitive[T, P]):
@@ -195,35 +200,18 @@ class OnTerms(Primitive[T, P]):
         return result, jax.tree.map(lambda d: None if d.dtype == jax.float0 else d, tangent)
 
     def batch(self, batch: Batch[T], x: T, p: P) -> tuple[Results, int]:
-        return self(batch.all_stacked(), p.but(axis=p.axis + 1)), 0
+        return self(batch.all_stacked().but(tables=None), p.but(axis=p.axis + 1)), 0
 
     def lower(self, site: Site, x: T, p: P) -> Results:
         # Given a sharded list, XLA would sum it into a table on each device and exchange those.
         lists = {name: x.by_name()[name] for name in _LISTS}
         whole = jax.tree.map(lambda each: site.whole_along(each, p.axis), lists)
-        return super().lower(site, x.but(**whole), p)
-
-
-def _merged_into(slots: Array, x: Terms, p: TermParams) -> Array:
-    """A widened row for each id, which holds the terms that `slots` send there."""
-    rows = p.take(x.rows, x.source_numbers(p.axis)) if x.shares_rows(p.axis) else x.rows
-    rows = rows.astype(widened(rows.dtype))
-    if x.scales is not None:
-        rows *= with_trailing_axes(x.scales, rows.ndim)
-    slots = jnp.where(in_range(x.ids, p.bound), slots, -1)
-    operands = Write(jnp.zeros_like(rows), slots, rows)
-    sums = index_add_p(operands, p.for_rows().but(from_zeros=True))
-    return sums if x.factor is None else sums * with_trailing_axes(x.factor, sums.ndim)
-
-
-def _whole_lists(x: Terms, p: TermParams) -> Terms:
-    lists = {name: x.by_name()[name] for name in _LISTS}
-    return terms_in(x).but(**jax.tree.map(lambda each: whole_along(each, p.axis), lists))
+        return super().lower(site, x.but(**whole, tables=x.tables if site.one_device else None), p)
 
 
 class Merge(OnTerms[Terms, TermParams]):
-    """Gives each id's widened row at its first position, and zeros at the others. Then gives the
-    ids, with padding at all but those first positions."""
+    """Gives each id's row at its first position, and zeros at the others. Then gives the ids, with
+    padding at all but those first positions."""
 
     name = "sparse_merge"
     operands = Terms
@@ -232,34 +220,22 @@ class Merge(OnTerms[Terms, TermParams]):
     def signature(self, x: Terms, p: TermParams) -> Signature:
         names = term_labels(x, p)
         firsts = Result("firsts", x.ids.shape, x.ids.dtype, names["ids"])
-        return Signature(names, [row_for_each_id("merged", x, p), firsts])
+        return Signature(names, [row_for_each_id("merged", x, p, p.dtype), firsts])
 
     def portable(self, x: Terms, p: TermParams) -> list[Array]:
-        x = _whole_lists(x, p)
-        slots = first_positions(x.ids, p.axis)
-        is_first = (slots == positions_along(x.ids, p.axis)) & in_range(x.ids, p.bound)
-        return [
-            zero_unless(is_first, _merged_into(slots, x, p)),
-            jnp.where(is_first, x.ids, p.bound),
-        ]
-
-
-class Coalesce(OnTerms[Terms, TermParams]):
-    """Gives the ids, sorted, distinct and padded, and their widened rows."""
-
-    name = "sparse_coalesce"
-    operands = Terms
-    multiple_results = True
-
-    def signature(self, x: Terms, p: TermParams) -> Signature:
-        names = term_labels(x, p)
-        ids = Result("ids", x.ids.shape, x.ids.dtype, names["ids"])
-        return Signature(names, [ids, row_for_each_id("merged", x, p)])
-
-    def portable(self, x: Terms, p: TermParams) -> list[Array]:
-        merged, firsts = merge_p(x, p)
-        ids, order = lax.sort((firsts, positions_along(firsts, p.axis)), p.axis)
-        return [ids, p.take(merged, order)]
+        lists = {name: x.by_name()[name] for name in _LISTS}
+        x = x.but(**jax.tree.map(lambda each: whole_along(each, p.axis), lists))
+        slots = jnp.where(in_range(x.ids, p.bound), first_positions(x.ids, p.axis), -1)
+        rows = widen(p.take(x.rows, x.source_numbers(p.axis)) if x.shares_rows(p.axis) else x.rows)
+        if x.scales is not None:
+            rows *= with_trailing_axes(x.scales, rows.ndim)
+        sums = index_add_p(
+            Write(jnp.zeros_like(rows), slots, rows), p.for_rows().but(from_zeros=True)
+        )
+        if x.factor is not None:
+            sums *= with_trailing_axes(x.factor, sums.ndim)
+        is_first = slots == positions_along(x.ids, p.axis)
+        return [zero_unless(is_first, sums).astype(p.dtype), jnp.where(is_first, x.ids, p.bound)]
 
 
 class SparseAdd(OnTerms[OnTable, TermParams]):
@@ -274,16 +250,17 @@ class SparseAdd(OnTerms[OnTable, TermParams]):
 
     def portable(self, x: OnTable, p: TermParams) -> Array:
         merged, firsts = merge_p(terms_in(x), p)
-        return index_add_p(Write(x.table, firsts, merged), p.for_rows())
+        return index_add_p(Write(x.table, firsts, widen(merged)), p.for_rows())
 
     def on_shard(self, plan: Plan, run: Dispatch, x: OnTable, p: TermParams) -> Array:
         rows = x.table.shape[p.axis]
         return run(self, x.but(ids=plan.local_ids(x.ids, rows)), p.but(bound=rows))
 
 
-merge_p, coalesce_p, sparse_add_p = Merge(), Coalesce(), SparseAdd()
+merge_p, sparse_add_p = Merge(), SparseAdd()
 
 
-def add_terms(table: Array, terms: Terms) -> Array:
-    operands = OnTable(**for_dtype(terms, table.dtype).by_name(), table=table)
-    return sparse_add_p(operands, term_params(table.shape[0]))
+def add_terms(table: Array, terms: Terms, dtype: np.dtype) -> Array:
+    """`dtype` is that of the gradient, and must widen as the table's does."""
+    operands = OnTable(**for_dtype(terms, dtype).by_name(), table=table)
+    return sparse_add_p(operands, term_params(table).but(dtype=dtype))

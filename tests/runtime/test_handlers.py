@@ -109,7 +109,6 @@ VALID_CALLS = {
         {"axis": 0, "hidden_axes": 0, "features": "a"},
     ),
     "sparse_merge": RawCall(TERMS[::-1], named(merged=VALUES, firsts=IDS), SPARSE),
-    "sparse_coalesce": RawCall(TERMS[::-1], named(ids=IDS, merged=VALUES), SPARSE),
     "sparse_add": RawCall(TERMS + named(table=TABLE), named(table=TABLE), SPARSE),
     "sparse_step": RawCall(
         TERMS + named(rate=floats(), eps=floats(), decay=floats(), table=TABLE, squares=TABLE),

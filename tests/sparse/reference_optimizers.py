@@ -17,7 +17,7 @@ class _Optimizer:
     def step(self, grad, rows=...):
         """Applies a dense gradient to the distinct `rows`, or to the whole parameter."""
         rate = self.learning_rate
-        rate = float(rate(self.count)) if callable(rate) else rate
+        rate = self.rate = float(rate(self.count)) if callable(rate) else rate
         self.count += 1
         self.param[rows] -= rate * self.direction(np.asarray(grad, np.float64)[rows], rows)
 
@@ -69,11 +69,53 @@ class LazyAdam(_Optimizer):
     def direction(self, grad, rows):
         mu, nu = self.state["mu"], self.state["nu"]
         mu[rows] = self.b1 * mu[rows] + (1 - self.b1) * grad
-        nu[rows] = self.b2 * nu[rows] + (1 - self.b2) * grad**2
+        nu[rows] = self.b2 * nu[rows] + (1 - self.b2) * self.squared(grad)
         correction = np.sqrt(1 - self.b2**self.count) / (1 - self.b1**self.count)
         # SparseAdam's eps for some rows, and Adam's for a dense gradient.
         eps = self.eps * np.sqrt(1 - self.b2**self.count) if rows is ... else self.eps
-        return correction * mu[rows] / (np.sqrt(nu[rows]) + eps)
+        root = np.expand_dims(np.sqrt(nu[rows]), tuple(range(nu.ndim, mu.ndim)))
+        return correction * mu[rows] / (root + eps)
+
+    def squared(self, grad):
+        return grad**2
+
+
+class RowwiseAdam(LazyAdam):
+    def __init__(self, param, learning_rate, **options):
+        super().__init__(param, learning_rate, **options)
+        self.state["nu"] = np.zeros(self.param.shape[:1])
+
+    def squared(self, grad):
+        return (grad**2).mean(tuple(range(1, grad.ndim)))
+
+
+class Ftrl(_Optimizer):
+    """McMahan et al. (2013), algorithm 1, with any power and with Keras's `2 * l2`."""
+
+    fields = ("sum_of_squares", "linear")
+
+    def __init__(
+        self,
+        param,
+        learning_rate,
+        learning_rate_power=-0.5,
+        initial_accumulator_value=0.1,
+        l1=0.0,
+        l2=0.0,
+        beta=0.0,
+    ):
+        super().__init__(param, learning_rate)
+        self.state["sum_of_squares"] += initial_accumulator_value
+        self.power, self.l1, self.l2, self.beta = -learning_rate_power, l1, l2, beta
+
+    def direction(self, grad, rows):
+        n, z, rate = self.state["sum_of_squares"], self.state["linear"], self.rate
+        sigma = ((n[rows] + grad**2) ** self.power - n[rows] ** self.power) / rate
+        z[rows] += grad - sigma * self.param[rows]
+        n[rows] += grad**2
+        shrunk = np.sign(z[rows]) * np.maximum(abs(z[rows]) - self.l1, 0)
+        weights = -shrunk / ((self.beta + n[rows] ** self.power) / rate + 2 * self.l2)
+        return (self.param[rows] - weights) / rate
 
 
 REFERENCES = {
@@ -81,6 +123,8 @@ REFERENCES = {
     "adagrad": Adagrad,
     "rowwise_adagrad": RowwiseAdagrad,
     "lazy_adam": LazyAdam,
+    "rowwise_adam": RowwiseAdam,
+    "ftrl": Ftrl,
 }
 
 

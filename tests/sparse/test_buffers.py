@@ -10,7 +10,7 @@ import jax_aclnn as ja
 from helpers import BFLOAT16, each_dtype
 from ops.test_buffers import compiled, kernel_calls, shaped, temporary_bytes
 
-from .training import each_optimizer, optimizer, step_function
+from .training import each_optimizer, optimizer, reading_weights, step_function
 
 ROWS, WIDTH = 1_000_000, 16
 IDS = shaped(8, 4, dtype=np.int32)
@@ -111,7 +111,7 @@ def test_a_step_on_bags_holds_no_row_per_id(mode, name):
         return (ja.embedding_bag(table, ids, mode=mode) ** 2).sum()
 
     ids, width = shaped(8, 1024, dtype=np.int32), 256
-    opt, table = optimizer(name, weight_decay=0.1), shaped(ROWS, width)
+    opt, table = reading_weights(name), shaped(ROWS, width)
     args = table, jax.eval_shape(opt.init, table), ids
     program = compiled(step_function(opt, loss), *args, donate_argnums=(0, 1))
     assert temporary_bytes(program) < ids.size * width / 4

@@ -16,9 +16,11 @@ from helpers import HALVES, W, assert_close, assert_equal, assert_same_bits, f32
 from .training import (
     densified,
     each_optimizer,
+    each_that_decays,
     is_row_grad,
     on_floats,
     optimizer,
+    reading_weights,
     regression,
     row_grad,
     squared_error,
@@ -108,7 +110,7 @@ def test_adam_stays_lazy_in_control_flow(loss):
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
-@each_optimizer
+@each_that_decays
 def test_settings_injected_in_a_half_type(name, dtype):
     opt = optax.inject_hyperparams(getattr(ja.optim, name))(learning_rate=0.5)
     grad = row_grad(W.shape, [1, 2], f32([[1, 1], [0, 0]]).astype(dtype))
@@ -180,7 +182,9 @@ def test_the_fused_step_has_the_bits_of_the_unfused_one(backend, rng, name):
     @jax.jit
     def both(table, rows):
         grad = ja.sparse.grad(squared_error)(table, ids, rows)
-        updates, state = opt.update(grad, opt.init(table))
+        updates, state = opt.update(
+            grad, opt.init(table), jnp.copy(table) if name == "ftrl" else None
+        )
         return stepped(opt, table, grad), (ja.optim.apply_updates(table, updates), state)
 
     for dtype in "float32", "bfloat16":
@@ -237,7 +241,7 @@ def test_eager_steps_let_go_of_old_tables_and_states(name):
 @each_optimizer
 def test_the_kernels_and_the_python_rules_agree(rng, name):
     table, [(ids, _)] = regression(rng, 1, width=17)
-    opt = optimizer(name, weight_decay=0.2)
+    opt = reading_weights(name)
 
     def loss(table):
         pooled = ja.embedding_bag(table, ids.reshape(4, 3), mode="mean", padding_idx=int(ids[0]))

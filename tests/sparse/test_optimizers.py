@@ -73,16 +73,38 @@ def test_twenty_steps_match_the_reference(backend, rng, name):
         ("adagrad", {"initial_accumulator_value": 0.5, "eps": 0.25}),
         ("rowwise_adagrad", {"eps": 0.25}),
         ("lazy_adam", {"b1": 0.5, "b2": 0.75, "eps": 0.25}),
+        ("rowwise_adam", {"b1": 0.5, "b2": 0.75, "eps": 0.25}),
+        ("ftrl", {"l1": 0.5, "l2": 0.25, "beta": 2.0, "initial_accumulator_value": 0.0}),
+        ("ftrl", {"learning_rate_power": -0.3, "l1": 0.1}),
+        ("ftrl", {"learning_rate_power": 0.0}),
     ],
     ids=str,
 )
-def test_other_settings_match_the_reference(rng, name, options):
+def test_other_settings_match_the_reference(backend, rng, name, options):
     table, batches = regression(rng, 5)
     params, state = train(optimizer(name, **options), squared_error, table, batches)
     assert_matches(params, state, train_on_squared_error(name, table, batches, **options))
 
 
-@each_optimizer
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_a_weight_that_ftrl_removes_is_exactly_zero(backend, rng, dtype):
+    table = random_values(rng, (3, 17), dtype)
+    batches = [(i32([0, 2, 0]),)]
+    params, _ = train(optimizer("ftrl", l1=1000.0), sum_of_rows, table, batches)
+    assert_equal(params, table * np.array([[0], [1], [0]], dtype))
+
+
+def test_ftrl_needs_params_and_stands_still_at_a_rate_of_zero(backend):
+    opt, table = optimizer("ftrl", 0.0), jnp.ones((3, 2))
+    with refused("ftrl", "params"):
+        opt.update(table, opt.init(table))
+    with refused("ftrl", "learning_rate_power", "at most 0"):
+        optimizer("ftrl", learning_rate_power=0.5)
+    params, state = train(opt, sum_of_rows, table, [(i32([1]),)])
+    assert_equal((params, state[1:]), (table, opt.init(table)[1:]))
+
+
+@pytest.mark.parametrize("name", ["adagrad", "rowwise_adagrad", "lazy_adam", "rowwise_adam"])
 def test_the_default_eps_shows_on_tiny_gradients(name):
     batches = [(i32([1]), f32([[1e-10, 1e-8, 1e-6]]))]
     table = np.zeros((2, 3), np.float32)
@@ -191,7 +213,7 @@ def test_a_batch_of_padding_changes_nothing_but_the_count(backend, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), list(zip(REFERENCES, HALVES[::-1] * 2, strict=True)), ids=str
+    ("name", "dtype"), list(zip(REFERENCES, HALVES[::-1] * 3, strict=True)), ids=str
 )
 def test_a_half_table_is_updated_from_float32_sums(rng, name, dtype):
     table = random_values(rng, (4, 17), dtype)
@@ -220,7 +242,7 @@ def test_a_float64_table_is_updated_in_float64(rng, name):
 @each_optimizer
 def test_a_large_batch_gives_the_same_bits_at_each_simd_level(backend, rng, name):
     table, [batch] = regression(rng, 1, rows=3000, width=67, count=6000)
-    options = {} if name == "sgd" else {"eps": 0.25}
+    options = {} if name in ("sgd", "ftrl") else {"eps": 0.25}
     opt = optimizer(name, **options)
     step = jax.jit(step_function(opt, squared_error))
     result, *others = at_each_simd_level(lambda: step(table, opt.init(table), *batch)[:2])

@@ -246,6 +246,11 @@ MISMATCHES = [
     *("sgd with momentum", "adam", "adagrad", "add_decayed_weights", "MultiSteps"),
     "eqx.apply_updates",
 ]
+# Outside jit, JAX words these too. docs/errors.md quotes it, with the remedy.
+MISSING_METHODS = [
+    *("clip_by_global_norm", "clip_by_block_rms", "tree.norm", "tree.cast"),
+    *("map cast", "map largest"),
+]
 
 
 def running(use):
@@ -264,6 +269,9 @@ def test_code_for_arrays_that_gives_an_error_with_a_remedy(first, second, use):
     jax.eval_shape(run, FIRST, SECOND)
     remedies = [] if use in MISMATCHES else ["is_leaf|to_dense"]
     error = AssertionError if use == "tree.vdot" else (TypeError, ValueError)  # JAX's dot asserts.
-    for each in run, jax.jit(run):
+    if use in MISSING_METHODS:
+        with pytest.raises(NotImplementedError, match="Cannot call abstract method"):
+            run(first, second)
+    for each in [jax.jit(run)] if use in MISSING_METHODS else [run, jax.jit(run)]:
         with refused("RowGrad", *remedies, error=error):
             each(first, second)

@@ -24,12 +24,16 @@ FIELDS = {
     "adagrad": ("sum_of_squares",),
     "rowwise_adagrad": ("sum_of_squares",),
     "lazy_adam": ("mu", "nu"),
+    "rowwise_adam": ("mu", "nu"),
+    "ftrl": ("sum_of_squares", "linear"),
 }
 TYPES = {
     "sgd": "SgdState",
     "adagrad": "AdagradState",
     "rowwise_adagrad": "AdagradState",
     "lazy_adam": "LazyAdamState",
+    "rowwise_adam": "LazyAdamState",
+    "ftrl": "FtrlState",
 }
 SHAPES = {"scalar": (), "bias": (4,), "table": (5, 3), "filter": (6, 3, 2)}
 ROWWISE_SHAPES = {"scalar": (), "bias": (4,), "table": (5,), "filter": (6,)}
@@ -42,10 +46,14 @@ def test_the_layout(name, dtype):
     state = optimizer(name).init(params)
     assert type(state) is getattr(ja.optim, TYPES[name])  # Pickles hold this name.
     assert state._fields == ("count", *FIELDS[name])
-    shapes = ROWWISE_SHAPES if name == "rowwise_adagrad" else SHAPES
     wide = np.float32 if dtype in HALVES else dtype
-    zeros = {key: np.zeros(shape, wide) for key, shape in shapes.items()}
-    assert_same_bits(tuple(state), (np.int32(0), *[zeros] * len(FIELDS[name])))
+    for field in FIELDS[name]:
+        shapes = ROWWISE_SHAPES if name.startswith("rowwise") and field != "mu" else SHAPES
+        start = 0.1 if (name, field) == ("ftrl", "sum_of_squares") else 0
+        assert_same_bits(
+            getattr(state, field), {k: np.full(s, start, wide) for k, s in shapes.items()}
+        )
+    assert_same_bits(state.count, np.int32(0))
 
 
 @each_dtype(FLOATS)

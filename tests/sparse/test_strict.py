@@ -116,7 +116,8 @@ def test_control_flow_gives_a_row_grad_only_if_strict(loop):
     expected = jax.jit(jax.value_and_grad(lambda t, ids: LOOPS[loop](take, t, ids)))(TABLE, IDS)
     assert is_row_grad(grad) and np.any(expected[1])
     assert_close((value, densified(grad)), expected)
-    assert not is_row_grad(jax.eval_shape(ja.sparse.grad(loss), TABLE, IDS))
+    with pytest.warns(UserWarning, match="argument 0.*strict=True"):
+        assert not is_row_grad(jax.eval_shape(ja.sparse.grad(loss), TABLE, IDS))
 
 
 @pytest.mark.parametrize("loop", ["scan", "cond in scan", "switch", "checkpoint in scan"])
@@ -176,7 +177,18 @@ def test_a_cast_before_the_lookup(backend, read):
     assert_same_bits(rows, jax.jit(READS[read])(TABLE.astype(BFLOAT16), IDS))
     assert is_row_grad(grad)
     assert_close(densified(grad), jax.jit(jax.grad(loss, has_aux=True))(TABLE, IDS)[0])
-    assert not is_row_grad(jax.eval_shape(ja.sparse.grad(loss, has_aux=True), TABLE, IDS)[0])
+
+
+def test_by_default_a_cast_table_gets_an_array_and_one_warning():
+    def loss(params):
+        return ja.embedding(params["items"].astype(BFLOAT16), IDS).astype("float32").sum()
+
+    gradient, params = jax.jit(ja.sparse.grad(loss)), {"items": TABLE}
+    with pytest.warns(UserWarning, match=r"\['items'\].*strict=True") as caught:
+        grads = [gradient(params)["items"] for _ in range(2)]
+    assert len(caught) == 1
+    assert_equal(grads[1][:, 0], f32([1, 1, 1, 0, 3, 0, 0, 0, 0]))
+    assert_equal(ja.sparse.grad(loss, strict={"items": False})(params)["items"], grads[0])
 
 
 @pytest.mark.parametrize(
@@ -242,6 +254,9 @@ MISUSES = {
     "a sum": (lambda t: t.sum() + rows(t), "a sum"),
     "a slice beside": (lambda t: rows(t) + t[:2].sum(), "a slice"),
     "a slice before": (lambda t: rows(t[:7]), "a slice"),
+    "permuted rows": (lambda t: rows(t[np.arange(9)[::-1]]), "indexing"),
+    "permuted columns": (lambda t: rows(t[:, np.array([1, 0])]), "indexing"),
+    "aggregate": (lambda t: ja.aggregate(t, IDS[:, 0], IDS[:, 1], 5).sum(), "ja.aggregate"),
     "scaling": (lambda t: rows(t * 2), "mul"),
     "a transpose": (lambda t: ja.embedding(t.T, [1]).sum(), "transpose"),
     "a concatenation": (lambda t: rows(jnp.concatenate([t, TABLE])), "concatenat"),
@@ -310,6 +325,12 @@ DENSE_USES = {
     "positions added before": lambda p: rows(
         (ja.embedding(p["table"], IDS) + p["kernel"]).reshape(6, 2)
     ),
+    "graph layers": lambda p: ja.aggregate(
+        ja.aggregate(encoded(p) @ p["kernel"], IDS[0], IDS[1], 9, weights=p["bias"]),
+        IDS[0],
+        IDS[2],
+        9,
+    ).sum(),
     "bag weights": lambda p: ja.embedding_bag(
         p["table"], IDS[:2], mode="sum", per_sample_weights=p["kernel"]
     ).sum(),

@@ -26,7 +26,7 @@ from .reference_optimizers import REFERENCES
 from .test_buffers import IDS, ROWS, WIDTH, assert_cost_follows_the_batch, squares
 from .training import (
     assert_tracks,
-    each_optimizer,
+    each_that_decays,
     optimizer,
     regression,
     squared_error,
@@ -56,7 +56,7 @@ def test_worked_values():
     assert_close(run(), (f32([[1, 2], [1.7, 2.6], [5, 6]]), f32([0, -2.9, 0]), f32([0, -1.5, -1])))
 
 
-@each_optimizer
+@each_that_decays
 def test_weight_decay_moves_each_named_row_once(backend, rng, name):
     table, batches = regression(rng, 3)
     tables = {"sparse": table, "dense": table}
@@ -78,7 +78,7 @@ def test_weight_decay_moves_each_named_row_once(backend, rng, name):
     assert jax.tree.structure(state) == jax.tree.structure(optimizer(name).init(tables))
 
 
-@each_optimizer
+@each_that_decays
 def test_weight_decay_needs_params(name):
     opt = optimizer(name, weight_decay=0.1)
     with refused(name, "params"):

@@ -8,15 +8,20 @@ import pytest
 import jax_aclnn as ja
 from helpers import assert_close, random_ids, random_values
 
-OPTIMIZERS = ["sgd", "adagrad", "rowwise_adagrad", "lazy_adam"]
+OPTIMIZERS = ["sgd", "adagrad", "rowwise_adagrad", "lazy_adam", "rowwise_adam", "ftrl"]
 
 each_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
+each_that_decays = pytest.mark.parametrize("name", OPTIMIZERS[:-1])
 # Row-wise Adagrad keeps a gradient's terms factored. Adagrad and Adam merge them into rows.
 each_mechanism = pytest.mark.parametrize("name", ["rowwise_adagrad", "lazy_adam"])
 
 
 def optimizer(name, learning_rate=0.1, **options):
     return getattr(ja.optim, name)(learning_rate, **options)
+
+
+def reading_weights(name):
+    return optimizer(name, **{"l1" if name == "ftrl" else "weight_decay": 0.2})
 
 
 def is_row_grad(x):

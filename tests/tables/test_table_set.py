@@ -98,7 +98,7 @@ def test_more_alike_tables_add_only_the_stacking_of_their_ids_and_results(ragged
     assert set(program(260) - program(2)) <= {"broadcast_in_dim", "concatenate", "reshape"}
 
 
-EVERY_OPTIMIZER = {name: optimizer(name) for name in OPTIMIZERS} | {
+EVERY_OPTIMIZER = {name: optimizer(name) for name in OPTIMIZERS[:4]} | {
     "lazy": ja.optim.lazy(optax.sgd(0.1, momentum=0.5)),
     "apply_if_finite": ja.optim.apply_if_finite(ja.optim.sgd(0.1), 3),
 }

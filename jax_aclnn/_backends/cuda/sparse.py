@@ -10,6 +10,7 @@ from jax_aclnn._core.backend import Call
 
 _TERMS = ("rows", "sources", "scales")
 _NOT_OF_THE_RULE = ("ids", *_TERMS, "factor", "decay", "table", "merged", "steps", "firsts")
+_PRECISIONS = ("full", "bfloat16", "float16")  # In the order of `Precision` in cpp/core/enums.h.
 
 
 def step_rows(call: Call) -> list[Array]:
@@ -23,6 +24,7 @@ def step_rows(call: Call) -> list[Array]:
     if call.operands["sources"] is None and count != source_rows:
         terms["repeat"] = count // source_rows
     gradient = {**sorted_terms(launch, keys, bound, terms), "factor": call.operands["factor"]}
+    gradient["precision"] = _PRECISIONS.index(call.attributes["precision"])
 
     rule = str(call.attributes.get("rule", "no_rule")).title().replace("_", "")
     written = [result.name for result in call.results]
@@ -34,7 +36,10 @@ def step_rows(call: Call) -> list[Array]:
         renamed = {"steps": "merged", "table": "table" if name in written else "old_table"}
         return renamed.get(name, name)
 
-    fields = gradient | {field(name): x for name, x in call.present() if name != "ids"}
+    fields = gradient | {
+        field(name): x for name, x in call.present() if name not in ("ids", "tables")
+    }
+    fields["step_precision"] = _PRECISIONS.index(call.attributes.get("step_precision", "full"))
     for state in (call.array(name) for name in written if name not in _NOT_OF_THE_RULE):
         if state.size == groups * bound and launch.chunks > 1:
             measures = [scratch("measures", groups, count, launch.chunks + 1)]

@@ -7,9 +7,10 @@ usual step visits each row once and stores no update.
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
+import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 from jax.interpreters import partial_eval
@@ -18,18 +19,19 @@ from jax_aclnn._core.arrays import axes_along, spec_of
 from jax_aclnn._core.dtypes import widened
 from jax_aclnn._core.partition import INDEXED, Plan, Result, Signature, labels
 from jax_aclnn._core.primitive import Dispatch
+from jax_aclnn._core.workarounds import widen
 from jax_aclnn._ops.embedding_primitives import index_add_p
 from jax_aclnn._ops.indexed import Write
 from jax_aclnn._ops.portable import zero_unless
-from jax_aclnn._sparse.rules import Named, Rule
+from jax_aclnn._optim.rules import Named, Rule
 from jax_aclnn._sparse.terms import (
     OnTerms,
     TermParams,
     Terms,
     merge_p,
+    precision_of,
     row_for_each_id,
     term_labels,
-    term_params,
     terms_in,
 )
 
@@ -52,14 +54,18 @@ class StepOperands(Terms):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StepParams(TermParams):
     rule: Rule
+    step_dtype: np.dtype  # The steps are rounded to it, before the table gains them.
     wanted: tuple[str, ...]  # Of "steps" and "table". The state follows them among the results.
 
     def attributes(self) -> dict[str, int | str]:
-        return super().attributes() | {"rule": self.rule.name}
+        return super().attributes() | {
+            "rule": self.rule.name,
+            "step_precision": precision_of(self.step_dtype),
+        }
 
     @property
     def result_names(self) -> tuple[str, ...]:
-        return (*self.wanted, *self.rule.state)
+        return (*self.wanted, *(state.name for state in self.rule.state))
 
 
 class SparseStep(OnTerms[StepOperands, StepParams]):
@@ -75,11 +81,11 @@ class SparseStep(OnTerms[StepOperands, StepParams]):
 
     def signature(self, x: StepOperands, p: StepParams) -> Signature:
         lists = term_labels(x, p)
-        state = lists["table"][: p.axis + 1] if p.rule.rowwise else lists["table"]
-        names = dict.fromkeys(p.rule.state, state) | lists
+        rows = lists["table"][: p.axis + 1]
+        names = {s.name: rows if s.per_row else lists["table"] for s in p.rule.state} | lists
         names |= {name: labels("group", p.axis) for name in x.named if name not in names}
         results = [
-            row_for_each_id(name, x, p)
+            row_for_each_id(name, x, p, p.step_dtype)
             if name == "steps"
             else Result.replacing(name, x.by_name()[name], names[name])
             for name in p.result_names
@@ -87,14 +93,17 @@ class SparseStep(OnTerms[StepOperands, StepParams]):
         return Signature(names, results)
 
     def portable(self, x: StepOperands, p: StepParams) -> list[Array]:
-        gradient, ids = merge_p(terms_in(x), p.for_terms())
-        old = {name: p.take(x.named[name], ids) for name in p.rule.state}
-        rows = p.take(x.table, ids) if x.table is not None and "decay" in x.named else None
-        steps, new = p.rule.step(gradient, {**x.named, **old}, p.axis, rows)
+        merging = TermParams(**{f.name: getattr(p, f.name) for f in dataclasses.fields(TermParams)})
+        gradient, ids = merge_p(terms_in(x), merging)
+        old = {state.name: p.take(x.named[state.name], ids) for state in p.rule.state}
+        if x.table is not None and p.rule.needs_weights(x.named):
+            old["weights"] = p.take(x.table, ids).astype(widened(p.dtype))
+        steps, new = p.rule.step(widen(gradient), {**x.named, **old}, p.axis)
+        steps = steps.astype(p.step_dtype)
         results = {name: p.put(x.named[name], ids, new[name]) for name in new}
         results["steps"] = zero_unless(ids < p.bound, steps)
         if x.table is not None and "table" in p.wanted:
-            results["table"] = index_add_p(Write(x.table, ids, steps), p.for_rows())
+            results["table"] = index_add_p(Write(x.table, ids, widen(steps)), p.for_rows())
         return [results[name] for name in p.result_names]
 
     def on_shard(self, plan: Plan, run: Dispatch, x: StepOperands, p: StepParams) -> list[Array]:
@@ -110,9 +119,11 @@ class SparseStep(OnTerms[StepOperands, StepParams]):
         if not any(used):
             return [False] * len(eqn.invars), None
         names, p = eqn.params["names"], eqn.params["params"]
-        kept = [u or name in p.rule.state for name, u in zip(p.result_names, used, strict=True)]
+        kept = [u or name not in p.wanted for name, u in zip(p.result_names, used, strict=True)]
         p = p.but(wanted=tuple(name for name, u in zip(p.wanted, used, strict=False) if u))
-        read = [name != "table" or "table" in p.wanted or "decay" in names for name in names]
+        read = [
+            name != "table" or "table" in p.wanted or p.rule.needs_weights(names) for name in names
+        ]
         return read, eqn.replace(
             invars=_where(read, eqn.invars),
             outvars=_where(kept, eqn.outvars),
@@ -127,28 +138,18 @@ def _where(mask: Sequence[bool], items: Sequence[Any]) -> list[Any]:
 step_p = SparseStep()
 
 
-class Outcome(NamedTuple):
-    steps: Array
-    table: Array | None  # With the steps added, if that came in the same visit.
-    state: Named
-
-
-def take_step(
-    op: str, rule: Rule, terms: Terms, bound: int, named: Named, table: Array | None
-) -> Outcome:
-    """`named` holds the settings and the state, in the widened dtype of the terms."""
-    state = [named[name] for name in rule.state]
-    fits = table is not None and widened(table.dtype) == widened(terms.rows.dtype)
-    fits = fits and table is not None and all(spec_of(table)[: x.ndim] == spec_of(x) for x in state)
-    # An eager call would copy the table for a result that may never be used.
-    fuses = fits and isinstance(table, jax.core.Tracer)
-    x = StepOperands(**terms.by_name(), table=table if fuses or "decay" in named else None)
-    wanted = ("steps", "table") if fuses else ("steps",)
-    p = StepParams(**vars(term_params(bound, op)), rule=rule, wanted=wanted)
+def take_step(x: StepOperands, p: StepParams) -> dict[str, Array]:
+    """The "steps" and the state by name, and the stepped "table" if that came in the same visit."""
+    table, state = x.table, [x.named[each.name] for each in p.rule.state]
     # The kernel needs the table sharded as the state is and, for a row-wise mean, every column.
-    wide = [each for each in (terms.rows, x.table) if each is not None and each.ndim > 1]
-    composed = x.table is not None and not fits
-    composed |= rule.rowwise and any(axes_along(each, 1) for each in wide)
-    step = step_p.portable if composed else step_p
-    results = dict(zip(p.result_names, step(x.but(named=named), p), strict=True))
-    return Outcome(results.pop("steps"), results.pop("table", None), results)
+    fits = table is not None and widened(table.dtype) == widened(p.dtype)
+    fits = fits and table is not None and all(spec_of(table)[: s.ndim] == spec_of(s) for s in state)
+    # An eager call would copy the table for a result that may never be used.
+    if fits and isinstance(table, jax.core.Tracer):
+        p = p.but(wanted=("steps", "table"))
+    elif not p.rule.needs_weights(x.named):
+        x = x.but(table=None)
+    wide = [each for each in (x.rows, x.table) if each is not None and each.ndim > 1]
+    splits_rows = any(s.per_row for s in p.rule.state) and any(axes_along(w, 1) for w in wide)
+    step = step_p.portable if splits_rows or (x.table is not None and not fits) else step_p
+    return dict(zip(p.result_names, step(x, p), strict=True))

@@ -1,23 +1,15 @@
-"""What the passes over a jaxpr share: evaluating it with values of their own, and its calls."""
+"""Evaluates a jaxpr with values of our own, and reads its equations."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-import jax
-from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
-
-from jax_aclnn._core.workarounds import scan_counts
 
 V = TypeVar("V")
 # A jaxpr, with or without its constants.
 Program = Any
-
-# Each runs its one jaxpr once, on its operands.
-CHECKPOINTS = ("checkpoint", "remat2")
-CALLS = ("jit", "closed_call", "eval_jaxpr", *CHECKPOINTS)
 
 
 def evaluate(
@@ -79,18 +71,6 @@ def body_of(eqn: JaxprEqn) -> Program:
     return eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
 
 
-def shard_map_like(eqn: JaxprEqn, body: Callable[..., Any], operands: Sequence[Any]) -> Any:
-    """Runs the equation's `shard_map` with another body."""
-    return jax.shard_map(
-        body,
-        mesh=eqn.params["mesh"],
-        in_specs=tuple(eqn.params["in_specs"]),
-        out_specs=tuple(eqn.params["out_specs"]),
-        axis_names=eqn.params["newly_manual_axes"],
-        check_vma=eqn.params["check_vma"],
-    )(*operands)
-
-
 def equations_in(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
     """This one, and all that are nested in it."""
     yield eqn
@@ -105,23 +85,3 @@ def type_of_operand(eqn: JaxprEqn) -> Any:
 
 def type_of_result(eqn: JaxprEqn, position: int = 0) -> Any:
     return eqn.outvars[position].aval
-
-
-class Scan(NamedTuple):
-    """A scan's operands, apart."""
-
-    eqn: JaxprEqn
-    consts: list[Any]
-    carry: list[Any]
-    xs: list[Any]
-
-    @classmethod
-    def of(cls, eqn: JaxprEqn, operands: Sequence[Any]) -> "Scan":
-        consts, carried = scan_counts(eqn)
-        rest = list(operands[consts:])
-        return cls(eqn, list(operands[:consts]), rest[:carried], rest[carried:])
-
-    def run(self, step: Callable[[Any, Any], Any], carry: Any, xs: Any) -> tuple[Any, Any]:
-        """A scan of the same length and direction, with another body."""
-        options = {name: self.eqn.params[name] for name in ("length", "reverse", "unroll")}
-        return lax.scan(step, carry, xs, **options)

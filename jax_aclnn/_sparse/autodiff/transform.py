@@ -1,20 +1,26 @@
 """`grad` and `value_and_grad`."""
 
 import functools
+import linecache
+import re
+import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn
 
 from jax_aclnn._backends import current_backend
 from jax_aclnn._core.dtypes import FLOATS, INEXACT, VALUES
 from jax_aclnn._core.workarounds import order_after
-from jax_aclnn._sparse import backward
-from jax_aclnn._sparse.casts import casting_rows
-from jax_aclnn._sparse.cotangent import Cotangent, describe
+from jax_aclnn._sparse.autodiff.backward import walk_backward
+from jax_aclnn._sparse.autodiff.casts import casting_rows
+from jax_aclnn._sparse.autodiff.values import Value
 from jax_aclnn._sparse.row_grad import from_terms
 from jax_aclnn._sparse.structure import Layout
 from jax_aclnn._sparse.terms import Terms
@@ -32,8 +38,9 @@ def grad(
     Args:
         fun: As for `jax.grad`, like `argnums` and `has_aux`.
         strict: If true, a table that is looked up gets a `RowGrad` or an error. It may then also be
-            read inside `scan` or `cond`, or be cast first. If false, all of these give an array, as
-            any other use of it does. It may be a tree of booleans like the parameters.
+            read inside `scan` or `cond`, or be cast first. If false, these give an array and a
+            warning, and any other use of it gives an array. It may be a tree of booleans like the
+            parameters.
 
     >>> def loss(params, ids):
     ...     return ja.embedding(params["table"], ids).sum() * params["scale"]
@@ -81,6 +88,13 @@ class _Request(NamedTuple):
     wants_value: bool
 
 
+_NEEDS_STRICT = (
+    "grad: the table {} gets a dense gradient, because it is cast before its lookup or is read in "
+    "a loop or a branch. An optimizer will then step every row, so that lazy_adam acts as Adam. "
+    "Pass strict=True to get a RowGrad, or a tree of booleans for strict to keep the array."
+)
+
+
 def _differentiate(request: _Request, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     argnums = request.argnums
     chosen = list(argnums) if isinstance(argnums, Sequence) else [argnums]
@@ -109,8 +123,12 @@ def _differentiate(request: _Request, args: Any, kwargs: Any) -> tuple[Any, Any,
         raise TypeError(f"grad: the function must return a real scalar, got {got}")
     one = jnp.ones_like(value)
     program = jax.make_jaxpr(lambda one: pull_back(one)[0])(one)
-    cotangents = backward.evaluate(program, [Cotangent.of(one)], strict=any(strict))
-    found = list(map(_finished, cotangents, strict, paths))
+    cotangents = walk_backward(program, [Value.of(one)])
+    names = [jax.tree_util.keystr(path[1:]) or f"in argument {path[0].key}" for path in paths]
+    for x, name in zip(cotangents, names, strict=True):
+        if request.strict is False and x.is_sparse and x.strict_only:
+            warnings.warn(_NEEDS_STRICT.format(name), stacklevel=3)
+    found = list(map(_finished, cotangents, strict, names))
     found = _in_order(found, (value if request.wants_value else None, aux))
     grads = jax.tree.unflatten(
         jax.tree.structure(moving),
@@ -139,17 +157,44 @@ def _strictness(request: _Request, chosen: list[int], moving: dict[int, Any]) ->
     return list(map(bool, leaves))
 
 
-def _finished(cotangent: Cotangent, strict: bool, path: Any) -> Array | Terms:
+def _finished(cotangent: Value, strict: bool, name: str) -> Array | Terms:
     if cotangent.is_sparse and (strict or not cotangent.strict_only):
         return cotangent.terms()
     if strict and cotangent.looked_up:
-        name = jax.tree_util.keystr(path[1:]) or f"in argument {path[0].key}"
         raise ValueError(
             f"grad: the table {name} is looked up, but its gradient would be dense, because of "
-            f"{describe(cotangent.use)}. Apply that to the rows instead, or exempt the table with "
+            f"{_describe(cotangent.use)}. Apply that to the rows instead, or exempt the table with "
             "False in a tree of booleans for strict."
         )
     return cotangent.dense()
+
+
+_STACKED = "a lookup in a stack of tables, which vmap also makes of a cond on mapped values"
+# What users wrote, by the primitive that it transposes into.
+_USES = {
+    "broadcast_in_dim": "a sum",
+    "reduce_sum": "a broadcast",
+    "pad": "a slice",
+    "dynamic_update_slice": "a slice",
+    "scatter-add": "indexing or jnp.take",
+    "select_n": "jnp.where, or a cond under vmap",
+    "jax_aclnn_scatter_add": "ja.gather",
+    "jax_aclnn_index_add": _STACKED,
+    "jax_aclnn_embedding_bag_backward": _STACKED,
+    "jax_aclnn_edge_reduce": "ja.aggregate",
+    "scan": "a scan that carries it or runs over it",
+}
+
+
+def _describe(use: JaxprEqn | None) -> str:
+    if use is None:
+        return "something other than a lookup"
+    name, place = use.primitive.name, source_info_util.summarize(use.source_info)
+    found = re.match(r"(.*?):(\d+)", place)
+    if not found or Path(found[1]).is_relative_to(Path(__file__).parents[2]):
+        return _USES.get(name, name)
+    code = linecache.getline(found[1], int(found[2])).strip()
+    return f"{_USES.get(name, name)} at {place}" + (f", `{code}`" if code else "")
 
 
 def _in_order(grads: list[Array | Terms], outputs: Any) -> list[Array | Terms]:

@@ -1,0 +1,1 @@
+"""The transform that finds sparse gradients in an ordinary backward pass."""

@@ -1,0 +1,216 @@
+"""One walk through the calls, loops and branches of a jaxpr, for the forward and the backward pass.
+
+A nested jaxpr is traced again with the walk inside it. A cast table enters it with its parameter,
+and a sparse gradient leaves it as terms.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import JaxprEqn
+
+from jax_aclnn._core.arrays import zeros_like
+from jax_aclnn._core.workarounds import scan_counts
+from jax_aclnn._sparse.autodiff import jaxprs
+from jax_aclnn._sparse.autodiff.jaxprs import Program, type_of_result
+from jax_aclnn._sparse.autodiff.values import Part, Value
+from jax_aclnn._sparse.terms import Terms, joined, unstacked
+
+Values = list[Value]
+Run = Callable[[Program, Sequence[Value]], Values]
+
+
+@dataclasses.dataclass(frozen=True)
+class Walk:
+    enters: Callable[[JaxprEqn, Values], bool]  # Whether to go into an equation's jaxprs.
+    apply: Callable[[JaxprEqn, Values], Values]  # Evaluates every other equation.
+
+    def __call__(self, program: Program, args: Sequence[Value]) -> Values:
+        def equation(eqn: JaxprEqn, operands: Values) -> Values:
+            nested = _NESTED.get(eqn.primitive.name)
+            # Only the original equation knows how to lower a branch for each platform.
+            if nested and not eqn.params.get("branches_platforms") and self.enters(eqn, operands):
+                return nested(self, eqn, operands)
+            return self.apply(eqn, operands)
+
+        return jaxprs.evaluate(program, args, equation, Value.of)
+
+
+def _evaluated(values: Sequence[Value]) -> Values:
+    """For use in an inner trace, which must not be the first to compute them."""
+    return [x.holding(x.dense(), x.cast) for x in values]
+
+
+def _call(run: Run, eqn: JaxprEqn, operands: Values) -> Values:
+    return run(jaxprs.body_of(eqn), operands)
+
+
+def _checkpoint(run: Run, eqn: JaxprEqn, operands: Values) -> Values:
+    prevent_cse = bool(eqn.params.get("prevent_cse", True))
+    if not eqn.params.get("differentiated"):
+        body = jax.checkpoint(
+            lambda: [x.dense() for x in _call(run, eqn, operands)],
+            prevent_cse=prevent_cse,
+            policy=eqn.params["policy"],
+        )
+        return list(map(Value.of, body()))
+    if prevent_cse:  # The body is run in line, so this keeps XLA from reusing the forward pass.
+        arrays = {i: x.dense() for i, x in enumerate(operands) if x.parts is None}
+        held = lax.optimization_barrier({i: x for i, x in arrays.items() if isinstance(x, Array)})
+        operands = [x.holding(held[i]) if i in held else x for i, x in enumerate(operands)]
+    return _call(run, eqn, operands)
+
+
+def _shard_map(run: Run, eqn: JaxprEqn, operands: Values) -> Values:
+    """The gradient of a replicated table can come out sparse."""
+    params = eqn.params
+    known: Values = []
+
+    def on_shard(*shards: Any) -> tuple[Any, ...]:
+        results = _call(
+            run, eqn, [x.holding(*own) for x, own in zip(operands, shards, strict=True)]
+        )
+        known[:] = [x.holding(None) for x in results]
+        return tuple(
+            x.terms() if x.is_sparse and params["check_vma"] and not any(spec) else x.dense()
+            for x, spec in zip(results, params["out_specs"], strict=True)
+        )
+
+    results = jax.shard_map(
+        on_shard,
+        mesh=params["mesh"],
+        in_specs=tuple(params["in_specs"]),
+        out_specs=tuple(params["out_specs"]),
+        axis_names=params["newly_manual_axes"],
+        check_vma=params["check_vma"],
+    )(*((x.dense(), x.cast) for x in operands))
+    return [
+        Value.sum_of(Part.of(x, out.aval), strict_only=model.strict_only)
+        if isinstance(x, Terms)
+        else Value.of(x, model.use or eqn, model.looked_up)
+        for x, model, out in zip(results, known, eqn.outvars, strict=True)
+    ]
+
+
+class _RunningSum:
+    """Stands for a carried value in the body of a scan, and notes whether the body reads it."""
+
+    def __init__(self, table: Any):
+        self.is_read = False
+        rows = jnp.zeros((0, *table.shape[1:]), table.dtype) if table.ndim else None
+        empty = Terms(jnp.zeros(0, "int32"), rows)  # type: ignore[arg-type]
+        self.part = Part(lambda: self._read(zeros_like(table)), lambda: self._read(empty))
+        self.value = Value(self.part.dense, (self.part,))
+
+    def _read(self, stand_in: Any) -> Any:
+        self.is_read = True
+        return stand_in
+
+    def added(self, result: Value) -> list[Part] | None:
+        """The parts that make `result` of this value, if it is this value plus sparse parts."""
+        parts = [part for part in result.parts or () if part is not self.part]
+        return parts if len(result.parts or ()) == len(parts) + 1 else None
+
+
+def _scan(run: Run, eqn: JaxprEqn, operands: Values) -> Values:
+    """A table's gradient is carried as a running sum. Here each step gives its terms instead."""
+    body, (fixed, carried) = jaxprs.body_of(eqn), scan_counts(eqn)
+    consts, starts = _evaluated(operands[:fixed]), operands[fixed : fixed + carried]
+    xs = _evaluated(operands[fixed + carried :])
+    # What is known of each result, and the carried values that may still be running sums.
+    known = [Value.of(None, None if x.parts == () else x.use, x.looked_up) for x in starts]
+    summed = {i for i, x in enumerate(starts) if x.parts is not None}
+
+    def step(carry: dict[int, Array], slices: list[Array]) -> Any:
+        """Drops from `summed` each value that the body does more with than add terms to it."""
+        sums = {i: _RunningSum(type_of_result(eqn, i)) for i in summed}
+        held = [sums[i].value if i in sums else known[i].holding(carry[i]) for i in range(carried)]
+        results = run(body, [*consts, *held, *map(Value.holding, xs, slices)])
+        added = {i: total.added(results[i]) for i, total in sums.items()}
+        arrays = {i: x.dense() for i, x in enumerate(results) if added.get(i) is None}
+        terms = {i: joined([part.terms() for part in own]) for i, own in added.items() if own}
+        summed.difference_update(i for i in sums if added[i] is None or sums[i].is_read)
+        known[:carried] = [
+            Value.of(None, new.use or old.use, new.looked_up or old.looked_up)
+            for new, old in zip(results[:carried], known, strict=False)
+        ]
+        known[carried:] = [x.holding(None) for x in results[carried:]]
+        return {i: arrays.pop(i) for i in carry}, (arrays, terms)
+
+    def probe() -> None:
+        carry = {i: zeros_like(type_of_result(eqn, i)) for i in range(carried) if i not in summed}
+        step(carry, list(map(zeros_like, body.in_avals[fixed + carried :])))
+
+    # One carried value can flow into another, so what is learnt of one may change the rest.
+    before = None
+    while before != (now := (set(summed), [x.looked_up for x in known[:carried]])):
+        before = now
+        jax.make_jaxpr(functools.partial(probe))()  # JAX would not trace one function twice.
+
+    kept = {i: x.dense() for i, x in enumerate(starts) if i not in summed}
+    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+    carry, (ys, terms) = lax.scan(step, kept, [x.dense() for x in xs], **options)
+
+    def finish(i: int) -> Value:
+        if i in terms:
+            part = Part.of(unstacked(terms[i]), type_of_result(eqn, i))
+            return Value.sum_of(*(starts[i].parts or ()), part, strict_only=True)
+        if i in summed:
+            return starts[i]
+        return Value.of((carry | ys)[i], known[i].use or eqn, known[i].looked_up)
+
+    return [finish(i) for i in range(len(eqn.outvars))]
+
+
+def _cond(run: Run, eqn: JaxprEqn, operands: Values) -> Values:
+    """Every branch gives a list of terms for each branch. All but its own are padding."""
+    index, *others = _evaluated(operands)
+    branches, outputs = eqn.params["branches"], range(len(eqn.outvars))
+    known: dict[int, Value] = {}
+    types: dict[tuple[int, int], Terms] = {}  # By output and branch.
+
+    def terms_of(x: Value) -> Terms:
+        return x.terms().but(tables=None)
+
+    def probe() -> None:
+        for i, own in enumerate(zip(*(run(branch, others) for branch in branches), strict=True)):
+            use = next((x.use for x in own if x.parts is None and x.use), eqn)
+            known[i] = Value.of(None, use, any(x.looked_up for x in own))
+            if all(x.parts is not None for x in own):
+                sparse = {(i, b): terms_of(x) for b, x in enumerate(own) if x.is_sparse}
+                types.update(jax.tree.map(jax.typeof, sparse))
+
+    jax.make_jaxpr(probe)()
+    dense = [i for i in outputs if not any(i == own for own, _ in types)]
+
+    def padding(i: int, b: int) -> Terms:
+        terms = jax.tree.map(zeros_like, types[i, b])
+        return terms.but(ids=terms.ids + type_of_result(eqn, i).shape[0])
+
+    def branch(taken: int) -> Any:
+        results = run(branches[taken], others)
+        terms = {(i, b): terms_of(results[i]) if b == taken else padding(i, b) for i, b in types}
+        return {i: results[i].dense() for i in dense}, terms
+
+    taking = [functools.partial(branch, b) for b in range(len(branches))]
+    arrays, terms = lax.switch(index.dense(), taking)
+
+    def finish(i: int) -> Value:
+        parts = [Part.of(own, type_of_result(eqn, i)) for (j, _), own in terms.items() if j == i]
+        return Value.sum_of(*parts, strict_only=True) if parts else known[i].holding(arrays[i])
+
+    return list(map(finish, outputs))
+
+
+_NESTED: dict[str, Callable[[Run, JaxprEqn, Values], Values]] = {
+    **dict.fromkeys(["jit", "closed_call", "eval_jaxpr"], _call),
+    **dict.fromkeys(["checkpoint", "remat2"], _checkpoint),
+    "shard_map": _shard_map,
+    "scan": _scan,
+    "cond": _cond,
+}
