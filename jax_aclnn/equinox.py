@@ -24,8 +24,8 @@ class Embedding(eqx.nn.Embedding):
     It takes ids of any shape, where Equinox takes one id.
 
     Args:
-        num_embeddings: As in Equinox, like `embedding_size`, `weight`, `dtype` and `key`.
-        padding_idx: A row that lookups give no gradient. It is initialized and read like any other.
+        num_embeddings: As in Equinox. So are `embedding_size`, `weight`, `dtype` and `key`.
+        padding_idx: A row that gets no gradient. It is initialized and read like any other.
         out_of_range: As in `ja.embedding`. Equinox reads -1 as the last row, as `"wrap"` does.
 
     >>> layer = Embedding(1000, 8, key=jax.random.key(0))
@@ -62,10 +62,10 @@ class Embedding(eqx.nn.Embedding):
 
 
 class EmbeddingBag(eqx.Module):
-    """A table that is read through `ja.embedding_bag`. Its leaf is that of an `Embedding`.
+    """A table that is read through `ja.embedding_bag`. It has the same leaf as `Embedding`.
 
     Args:
-        num_embeddings: As in `equinox.nn.Embedding`, like `embedding_size`, `weight`, `dtype`
+        num_embeddings: As in `equinox.nn.Embedding`. So are `embedding_size`, `weight`, `dtype`
             and `key`.
         mode: `"sum"`, `"mean"` or `"max"`.
         include_last_offset: The last offset only ends the last bag.
@@ -145,7 +145,10 @@ class EmbeddingBag(eqx.Module):
 
 
 def _is_flat(ids: Any) -> bool:
-    """Converts nothing: a list may hold tracers, and JAX would cut 64-bit ids before the check."""
+    """Whether `ids` is 1-D, found without converting it to an array.
+
+    NumPy cannot convert a list of tracers. JAX would cut 64-bit ids before the op can check them.
+    """
     if isinstance(ids, list | tuple):
         return not any(isinstance(each, list | tuple) or np.ndim(each) for each in ids)
     return np.ndim(ids) == 1

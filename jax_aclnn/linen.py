@@ -25,9 +25,9 @@ class Embed(nn.Embed):
     reads the whole table, so a loss that also calls it has a dense gradient.
 
     Attributes:
-        num_embeddings: As in Flax, like `features`, `dtype`, `param_dtype`, `embedding_init` and
+        num_embeddings: As in Flax. So are `features`, `dtype`, `param_dtype`, `embedding_init` and
             `promote_dtype`.
-        padding_idx: A row that lookups give no gradient. It is initialized and read like any other.
+        padding_idx: A row that gets no gradient. It is initialized and read like any other.
         out_of_range: As in `ja.embedding`. Flax reads -1 as the last row, which is `"wrap"` here.
 
     >>> layer = Embed(1000, 8)
@@ -50,12 +50,12 @@ class Embed(nn.Embed):
 
 
 class EmbedBag(nn.Module):
-    """A table that is read through `ja.embedding_bag`. Its parameter is that of an `Embed`.
+    """A table that is read through `ja.embedding_bag`. It has the same parameter as `Embed`.
 
     Bags are reduced from the stored table, and the result is cast to `dtype`.
 
     Attributes:
-        num_embeddings: As in `flax.linen.Embed`, like `features`, `dtype`, `param_dtype`,
+        num_embeddings: As in `flax.linen.Embed`. So are `features`, `dtype`, `param_dtype`,
             `embedding_init` and `promote_dtype`.
         mode: `"sum"`, `"mean"` or `"max"`.
         include_last_offset: The last offset only ends the last bag.

@@ -29,7 +29,7 @@ class Embed(nnx.Embed):
     Args:
         num_embeddings: The number of rows.
         features: The width of a row.
-        padding_idx: A row that lookups give no gradient. It is initialized and read like any other.
+        padding_idx: A row that gets no gradient. It is initialized and read like any other.
         out_of_range: As in `ja.embedding`. Flax reads -1 as the last row, which is `"wrap"` here.
         **options: Those of `flax.nnx.Embed`: `rngs`, `dtype`, `param_dtype`, `embedding_init`,
             `promote_dtype` and `embedding_metadata`.
@@ -72,7 +72,7 @@ class Embed(nnx.Embed):
 
 
 class EmbedBag(nnx.Module):
-    """A table that is read through `ja.embedding_bag`. Its parameter is that of an `Embed`.
+    """A table that is read through `ja.embedding_bag`. It has the same parameter as `Embed`.
 
     Bags are reduced from the stored table, and the result is cast to `dtype`.
 

@@ -5,7 +5,8 @@ are merged before the update, and a row that no id names keeps its value and its
 names every row. State for half parameters is float32. A learning rate may be an optax schedule.
 
 `weight_decay` is decoupled, as in `optax.adamw`: a named row also moves by
-`-learning_rate * weight_decay * row`, once a step. It needs `params` in `update`.
+`-learning_rate * weight_decay * row`, once a step. It needs `params` in `update`. `ftrl` has `l2`
+in its place.
 """
 
 from typing import Any, NamedTuple
@@ -98,7 +99,7 @@ def rowwise_adagrad(
 ) -> Transformation:
     """Adagrad with one sum for each row, of the mean of `g**2`: FBGEMM's exact row-wise Adagrad.
 
-    Below two dimensions it is Adagrad.
+    For a scalar or a 1-D parameter, it is the same as `adagrad`.
     """
     rule = rules.ROWWISE_ADAGRAD
     return _adagrad(rule, learning_rate, initial_accumulator_value, eps, weight_decay)
@@ -145,7 +146,7 @@ def rowwise_adam(
 ) -> Transformation:
     """`lazy_adam` with one second moment for each row, of the mean of `g**2`.
 
-    Its state is about half as large. Below two dimensions it is `lazy_adam`.
+    Its state is about half as large. For a scalar or a 1-D parameter, it is `lazy_adam`.
     """
     return _adam("rowwise_adam", rules.ROWWISE_ADAM, learning_rate, b1, b2, eps, weight_decay)
 
@@ -217,7 +218,7 @@ def clip_by_global_norm(max_norm: Scalar) -> Transformation:
 
     def update(updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
         norm, limit = global_norm(updates), jnp.asarray(max_norm, float)
-        # A limit that is traced cannot be refused, and must not turn the gradient around.
+        # A traced limit cannot be checked. A negative one gives NaN, not a reversed gradient.
         factor = jnp.where(norm <= limit, 1, jnp.where(limit < 0, jnp.nan, limit / norm))
 
         def scaled(x: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The optimizers' rules on arrays: whole parameters, or the distinct rows of a sparse gradient.
+"""The arithmetic of each optimizer, on a whole parameter or on the merged rows of a gradient.
 
 `cpp/core/rules.h` has a struct for each, of the same name and with the same settings and state.
 """
@@ -11,16 +11,18 @@ from jax import Array
 
 from jax_aclnn._core.arrays import with_trailing_axes
 
-# Settings and state by name, and the widened "weights" if they are read. Each has the leading axes
-# of the gradient, or none.
+# A rule's settings and state, by name. If the rule reads the parameter, "weights" holds it in a
+# widened dtype. A setting is a scalar, or has the axes that vmap has added to the gradient.
 Named = Mapping[str, Array]
 
 
 class State(NamedTuple):
-    name: str
-    field: str  # Of the optimizer's named tuple.
+    """One array of a rule's state."""
+
+    name: str  # Its name in `Named` and in the C++ struct.
+    field: str  # Its name in the optimizer's named tuple.
     per_row: bool = False  # It has one number for each row, and not for each cell.
-    initial: str | None = None  # The optimizer's argument that it starts from, or else 0.
+    initial: str | None = None  # The optimizer's argument that gives its first value. None means 0.
 
 
 class Rule:

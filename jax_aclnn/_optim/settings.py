@@ -20,7 +20,7 @@ UNSTORED_ZERO = np.float32(0)
 
 
 def checked(op: str, name: str, value: Any, *, below_one: bool = False, sign: int = 1) -> Any:
-    """`value`, which must be a scalar that is 0 or has this sign. A traced one is not checked."""
+    """Returns `value` if it is a scalar that is 0 or has `sign`. A tracer may have any value."""
     if np.shape(value) or not jnp.isrealobj(value) or value is None or isinstance(value, str):
         raise TypeError(f"{op}: {name} must be a real scalar, got {value!r}")
     if below_one and getattr(value, "dtype", None) in HALVES:
@@ -39,7 +39,7 @@ def checked_eps(op: str, eps: Any) -> Any:
     eps = checked(op, "eps", eps)
     if getattr(eps, "dtype", None) != np.float16:
         return eps
-    # Likewise, float16 rounds the usual values to 0.
+    # inject_hyperparams may have cast eps to float16, which rounds the usual values to 0.
     return jnp.maximum(jnp.asarray(eps, "float32"), float(np.finfo("float16").smallest_subnormal))
 
 

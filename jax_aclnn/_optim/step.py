@@ -1,8 +1,8 @@
 """One step of an optimizer on the rows that a gradient names.
 
-Optax's protocol computes an update and later adds it. This primitive offers both the update and
-the table with it added. Whichever the program leaves unused is pruned before lowering, so that the
-usual step visits each row once and stores no update.
+Optax's protocol computes an update and later adds it. This primitive has a result for each: the
+update, called "steps", and the table with the update added. A result that the program does not use
+is pruned before lowering. So the usual step visits each row once, and stores no update.
 """
 
 import dataclasses
@@ -54,8 +54,8 @@ class StepOperands(Terms):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StepParams(TermParams):
     rule: Rule
-    step_dtype: np.dtype  # The steps are rounded to it, before the table gains them.
-    wanted: tuple[str, ...]  # Of "steps" and "table". The state follows them among the results.
+    step_dtype: np.dtype  # The steps are rounded to it before they are added to the table.
+    wanted: tuple[str, ...]  # Which of "steps" and "table" to return, before the state.
 
     def attributes(self) -> dict[str, int | str]:
         return super().attributes() | {
@@ -69,7 +69,7 @@ class StepParams(TermParams):
 
 
 class SparseStep(OnTerms[StepOperands, StepParams]):
-    """The steps are laid out as merged rows are."""
+    """Applies a rule. Each id's step is at its first position, as in merged rows."""
 
     name = "sparse_step"
     operands = StepOperands
@@ -139,7 +139,7 @@ step_p = SparseStep()
 
 
 def take_step(x: StepOperands, p: StepParams) -> dict[str, Array]:
-    """The "steps" and the state by name, and the stepped "table" if that came in the same visit."""
+    """Returns "steps" and the new state by name, and the new "table" if one kernel can give it."""
     table, state = x.table, [x.named[each.name] for each in p.rule.state]
     # The kernel needs the table sharded as the state is and, for a row-wise mean, every column.
     fits = table is not None and widened(table.dtype) == widened(p.dtype)

@@ -49,8 +49,8 @@ def optimizer(
 ) -> Transformation:
     """The optimizer that applies `rule` to each gradient.
 
-    `settings_at` gives the rule's settings. It takes the learning rate, the number of the step from
-    1, and whether the gradient is dense. `initial` has the values that the state starts from.
+    `settings_at(rate, count, is_dense)` gives the rule's settings for one step. `count` is 1 on the
+    first step. `initial` holds the arguments that the rule's `State.initial` fields name.
     """
     weight_decay = settings.checked(op, "weight_decay", weight_decay)
     initial = {name: settings.checked(op, name, value) for name, value in initial.items()}
@@ -104,7 +104,7 @@ def optimizer(
 
 
 def _parameters_of(structure: Any, params: Any, *, needed: bool) -> list[Array | None]:
-    """One for each gradient. Unless they are needed, they may be absent, or be anything else."""
+    """The parameter of each gradient. Unless `needed`, a missing or unusable one gives None."""
     try:
         leaves = structure.flatten_up_to(params)
     except ValueError:
@@ -170,7 +170,7 @@ def _sparse_step(
         and gradient.dtype not in HALVES
         and terms.factor is None
     ):
-        return gradient * -named["rate"], {}  # Adding it is then the one visit to each row.
+        return gradient * -named["rate"], {}  # apply_updates then visits each row just once.
     wanted = wanted if widened(wanted) == dtype else dtype
     p = StepParams(
         **vars(term_params(gradient, op)), rule=rule, step_dtype=wanted, wanted=("steps",)

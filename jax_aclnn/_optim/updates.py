@@ -15,12 +15,15 @@ from jax_aclnn._sparse.terms import merge_p, term_params
 
 
 def as_array(x: Any) -> Array:
-    """Unlike `jnp.asarray`, it never makes a new object of an array, whose note would be lost."""
+    """`jnp.asarray`, but an array stays the same object, and so keeps its `shortcuts` note."""
     return x if isinstance(x, Array) else jnp.asarray(x)
 
 
 def dtype_of_update(gradient: Array | RowGrad, param: Array | None) -> np.dtype:
-    """That of the gradient, as `cond` and optax need, unless that cannot hold the parameter."""
+    """The gradient's dtype, which `cond` and optax expect an update to have.
+
+    If that dtype cannot hold the parameter's values, the update has the parameter's widened dtype.
+    """
     if (
         param is None
         or param.dtype == gradient.dtype
@@ -36,8 +39,8 @@ def apply_updates(params: Any, updates: Any, *, key: Array | None = None) -> Any
     Args:
         params: A tree of arrays.
         updates: A tree like it, of arrays, `RowGrad`s or None.
-        key: A random key, with which half types are rounded stochastically, so that updates below
-            half a unit in the last place are not lost. Pass a new one for each step.
+        key: A random key. With it, half types are rounded up or down at random, so that updates too
+            small to change a value still add up. Pass a new key for each step.
     """
     leaves, structure = jax.tree.flatten(params, lambda x: x is None)
     pairs = enumerate(zip(leaves, structure.flatten_up_to(updates), strict=True))  # type: ignore[attr-defined]

@@ -29,11 +29,12 @@ from jax_aclnn._sparse.terms import merge_p, term_params
 def lazy(transformation: Any) -> Any:
     """Runs any optax transformation on the rows that a `RowGrad` names, and on no others.
 
-    The state is the transformation's own. Its leaves that have a row for each of a table's are read
-    and written at the named rows. Dense gradients pass straight through.
+    The state is the transformation's own. State with a row for each row of a table, such as Adam's
+    moments, is read and written only at the named rows. Dense gradients pass through unchanged.
 
-    An elementwise transformation gives those rows what it would on the dense gradient. Any other
-    sees, in place of each table, a small one with a row for each id: the named rows, and zeros.
+    An elementwise transformation gives the named rows what it would on the dense gradient. Others
+    may not, because they see a small table in place of each real one. The small table has a row for
+    each id: the named rows, and zeros for repeats and padding.
 
     >>> import optax
     >>> table, optimizer = jnp.zeros((3, 1)), ja.optim.lazy(optax.sgd(1.0, momentum=0.5))
@@ -100,7 +101,7 @@ def lazy(transformation: Any) -> Any:
 
 
 class _NamedRows:
-    """Goes between a table and a small one, which has the layout of a RowGrad's values."""
+    """Copies the rows that a RowGrad names to a small table, laid out as its values, and back."""
 
     def __init__(self, gradient: RowGrad):
         self._like = gradient
@@ -143,11 +144,13 @@ _NOT_BY_ROWS = (
 def _owners(
     inner: Any, structure: Any, params: list[Any], sparse: dict[int, int], count: int
 ) -> list[int | None]:
-    """For each leaf of the state, the table that it has a row for each row of, if any.
+    """For each leaf of the state, the number of the table whose rows it follows, or None.
 
-    Shapes cannot tell, since tables and dense parameters may share one. So this makes table i
-    longer by i + 1 rows, and sees which leaves grow. `sparse` has the size of each small table,
-    whose state must be laid out in the same way.
+    Shapes alone cannot tell, because a table and a dense parameter may have the same shape. So this
+    makes table i longer by i + 1 rows, and sees which leaves of the state grow by that much.
+
+    `sparse` maps each table's number to the size of its small table. The state for that size must
+    differ only in its number of rows.
     """
 
     def state_shapes(growth: dict[int, int]) -> list[tuple[int, ...]]:
@@ -195,7 +198,7 @@ def apply_if_finite(optimizer: Any, max_consecutive_errors: int) -> Any:
         finite = all_finite(updates)
         errors = jnp.where(finite, 0, optax.safe_increment(state.notfinite_count))
         taken = finite | (errors > max_consecutive_errors)
-        # A `cond` would copy the tables. A gradient that names no row changes none.
+        # A `cond` would copy the tables. So a skipped step turns all its ids into padding instead.
         grads = jax.tree.map(
             lambda g: _naming_rows_if(taken, g) if is_row_grad(g) else g,
             updates,

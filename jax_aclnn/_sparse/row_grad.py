@@ -1,9 +1,11 @@
 """The type of a sparse gradient.
 
-Code that walks pytrees must see the gradient itself. So a `RowGrad` has one float leaf, which holds
-each id's merged row at its first position and zeros elsewhere, and its ids are in a leaf that
-refuses arithmetic. Inside a `jit`, a note on the float leaf leads back to the terms that it was
-merged from. The optimizers use those, and XLA then drops the merge.
+A `RowGrad` has two leaves. The float leaf holds the merged rows: each id's whole sum is at its
+first position, and its other positions hold zeros. So a norm over the float leaves is right. The
+other leaf holds the ids, which are "sealed" in a type that refuses arithmetic.
+
+Inside a `jit`, a note on the float leaf leads back to the terms that it was merged from. The
+optimizers work from those terms, and XLA then drops the unused merge.
 """
 
 import dataclasses
@@ -37,10 +39,10 @@ from jax_aclnn._sparse.terms import Terms, add_terms, for_dtype, joined, merge_p
 
 
 class _Origin(NamedTuple):
-    """What is known of a float leaf, as long as it is paired with these ids."""
+    """A note on a float leaf. It holds only while the leaf's RowGrad has the ids `sealed`."""
 
     sealed: Array
-    terms: Terms | None = None  # It is their merge.
+    terms: Terms | None = None  # The terms that the leaf was merged from.
     applied: tuple[Array, Array] | None = None  # A table, and its sum with the RowGrad.
 
 
@@ -58,9 +60,11 @@ class RowGrad:
     """The gradient of a table, or an update of one, as the rows that are not zero.
 
     It stands for `zeros(shape).at[indices].add(values)`. Ids may repeat, and the id `shape[0]`
-    is padding. It can be scaled, added to another `RowGrad`, which joins their lists, and added to
-    an array. A map over its float leaves sees the merged rows, and one that computes with its ids
-    is an error.
+    is padding. You can scale it, add it to an array, or add it to another `RowGrad`. The sum of two
+    holds the ids of both.
+
+    A tree map sees its merged rows as one float leaf, and raises if it computes with the ids. Never
+    pair the leaves of two RowGrads in a map: their rows belong to different ids.
 
     >>> lookup = lambda table: ja.embedding(table, [2, 0, 2]).sum()
     >>> gradient = ja.sparse.grad(lookup)(jnp.zeros((4, 1)))
@@ -128,7 +132,7 @@ class RowGrad:
 
     @property
     def values(self) -> Array:
-        """A row for each of `indices`: its whole sum where an id first occurs, and else zeros."""
+        """A row for each of `indices`. An id's first row has its sum, and the rest are zero."""
         return _remerged(_whole(self))._rows
 
     @_for_each_example
@@ -143,7 +147,7 @@ class RowGrad:
         """The array that `jax.grad` would give."""
         layout, mesh = layout_of(self), mesh_of([_whole(self)._rows])
         if mesh.explicit_axes and not isinstance(self._rows, jax.core.Tracer):
-            return _compiled_to_dense(self)  # Eager zeros would not know their devices.
+            return _compiled_to_dense(self)  # Outside jit, zeros would get no devices.
         sharding = jax.NamedSharding(mesh, jax.P(*layout.spec)) if mesh.explicit_axes else None
         with mesh_in_context(mesh):
             zeros = jnp.zeros(layout.shape, self.dtype, out_sharding=sharding)
@@ -245,7 +249,10 @@ def _assembled(structure: Structure, sealed: Array, rows: Array) -> RowGrad:
 
 
 def _remerged(gradient: RowGrad) -> RowGrad:
-    """Leaves that were concatenated, as `shard_map` does, can have an id's row in several parts."""
+    """Merges the rows again if the leaves have changed length.
+
+    `shard_map` concatenates the devices' leaves. One id can then have a row from each device.
+    """
     sealed, rows, layout = gradient._sealed, gradient._rows, layout_of(gradient)
     if not (isinstance(sealed, Array) and isinstance(rows, Array) and rows.dtype in INEXACT):
         return gradient
@@ -257,6 +264,7 @@ def _remerged(gradient: RowGrad) -> RowGrad:
 
 
 def _whole(gradient: RowGrad) -> RowGrad:
+    """Returns `gradient`, after checking that its leaves are still ids and their rows."""
     sealed = gradient._sealed
     has_ids = jax.dtypes.issubdtype(getattr(sealed, "dtype", float), jax.dtypes.prng_key)
     if not has_ids or getattr(gradient._rows, "dtype", None) not in INEXACT or not _fits(gradient):
@@ -268,7 +276,7 @@ def _whole(gradient: RowGrad) -> RowGrad:
 
 
 def _fits(gradient: RowGrad) -> bool:
-    """Whether there is still a row for each id, and not a sum over a stack or over devices."""
+    """Whether each id still has its row. Summing the rows over a stack or devices breaks that."""
     sealed, rows, layout = gradient._sealed, gradient._rows, layout_of(gradient)
     ids_shape = sealed.shape[:-1] if layout.id_dtype == np.int64 else sealed.shape
     if rows.shape != ids_shape + layout.shape[1:]:
@@ -283,7 +291,8 @@ def _sealed(ids: Array, layout: Layout) -> Array:
 def _merged(layout: Layout, dtype: np.dtype, sealed: Array, terms: Terms) -> RowGrad:
     terms = for_dtype(terms, dtype)
     rows, _ = merge_p(terms, term_params(jax.ShapeDtypeStruct(layout.shape, dtype)))
-    # Outside a trace the merge has been paid for, and the terms may be arrays of the caller's.
+    # Outside a trace, the merge has already run, so a note would save nothing. The terms might
+    # also be the caller's own arrays.
     if isinstance(rows, jax.core.Tracer):
         shortcuts.remember(rows, _Origin(sealed, terms))
     return _assembled(Structure(layout, rows.shape[0], []), sealed, rows)
@@ -314,17 +323,17 @@ def layout_of(gradient: RowGrad) -> Layout:
 
 
 def ids_leaf(gradient: RowGrad) -> Array:
-    """RowGrads that share this object name the same rows."""
+    """The leaf of ids. Two RowGrads that hold this same object name the same rows."""
     return gradient._sealed
 
 
 def from_terms(layout: Layout, dtype: np.dtype, terms: Terms) -> RowGrad:
-    """The ids must be as `layout.padded` gives them, and the sources of their dtype."""
+    """Merges `terms`. Its ids must come from `layout.padded`, and its sources share their dtype."""
     return _merged(layout, dtype, _sealed(terms.ids, layout), terms)
 
 
 def with_values(like: RowGrad, rows: Array, applied: tuple[Array, Array] | None = None) -> RowGrad:
-    """For rows that are laid out as the values of `like` are."""
+    """A RowGrad with the ids of `like`. `rows` must be merged, as `like.values` is."""
     if applied:
         shortcuts.remember(rows, _Origin(like._sealed, None, applied))
     count = rows.shape[-len(layout_of(like).shape)]
@@ -337,12 +346,15 @@ def terms_of(gradient: RowGrad) -> Terms:
 
 
 def merged_terms_of(gradient: RowGrad) -> Terms:
-    """Terms that may be joined to others. Unmerged ones would then add up in another order."""
+    """The merged rows as terms, for a sum with other gradients.
+
+    Unmerged terms would add up in another order, so the sum would depend on whether a note is lost.
+    """
     return Terms(gradient.indices, gradient.values)
 
 
 def added_to(table: Array, gradient: RowGrad) -> Array:
-    """In the dtype of the table."""
+    """`table` plus `gradient`, in the dtype of the table."""
     if (applied := _origin_of(gradient).applied) and applied[0] is table:
         return applied[1]
     if widened(table.dtype) != widened(gradient.dtype):

@@ -1,8 +1,9 @@
 """Notes on array objects, which lead to cheaper ways to compute the same values.
 
-Between a gradient and its optimizer lie tree maps, which keep nothing but the leaves. A note rides
-on a leaf, and is lost with it at a copy or at the end of a `jit`. So no value may depend on a note:
-`tests/sparse/test_purity.py` turns them off, and gets the same bits.
+A gradient passes through tree maps on its way to the optimizer, and those keep only its leaves. So
+a note is attached to a leaf, by the leaf's `id`. The note is lost when the leaf is copied or leaves
+a `jit`. A note may therefore change the speed, but never a value. `tests/sparse/test_purity.py`
+turns the notes off, and expects the same bits.
 """
 
 import weakref

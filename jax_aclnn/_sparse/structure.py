@@ -1,4 +1,4 @@
-"""The static side of a `RowGrad`: its table, and what its pytree node holds besides leaves."""
+"""The static part of a `RowGrad`: its table's layout, and the data of its pytree node."""
 
 import dataclasses
 import weakref
@@ -16,7 +16,7 @@ _MOST_MET = 16
 
 
 class Layout(NamedTuple):
-    """Of the table."""
+    """The shape and the sharding of a table."""
 
     shape: tuple[int, ...]
     spec: tuple[Any, ...]
@@ -30,26 +30,29 @@ class Layout(NamedTuple):
         return np.dtype("int64" if exceeds(self.shape[0], "int32") else "int32")
 
     def padded(self, ids: Array) -> Array:
-        """In one dtype, with the number of rows in place of every id outside the table."""
+        """`ids` in `id_dtype`. Each id outside the table becomes the number of rows."""
         return jnp.where(in_range(ids, self.shape[0]), ids.astype(self.id_dtype), self.shape[0])
 
 
 @dataclasses.dataclass(eq=False)
 class Structure:
-    """What is left of a RowGrad when it is flattened.
+    """The pytree data of a RowGrad, which also catches maps over two RowGrads.
 
-    All RowGrads of one size have equal structures, as `cond` and `scan` need. So JAX lets a map
-    pair the float leaves of two of them, which would add the rows of different ids. JAX does
-    compare the structures when such a map starts. `__eq__` writes down which leaves met there, and
-    the RowGrad that the map then builds is refused.
+    `cond` and `scan` need all RowGrads of one size to have equal structures. So JAX allows
+    `jax.tree.map(f, a, b)`, although row i of `a` and row i of `b` belong to different ids.
+
+    JAX compares the two structures when such a map starts. `__eq__` uses that moment to record, in
+    each structure, the leaves of the other. When the map then builds its result, `mixes_ids` sees
+    the record, and the result is refused. This misses some maps, such as one whose `f` is jitted.
     """
 
     layout: Layout
     count: int
-    # The leaves that these rows came with, and then those of each structure that this one has met.
+    # Weak references to pairs of leaves (ids, rows). The first pair is this RowGrad's own. The
+    # others are from the structures that this one has been compared with.
     origins: list[tuple["weakref.ref[Any]", "weakref.ref[Any]"]]
-    # A filter such as `eqx.partition` has put the ids aside. Two such halves are known to name the
-    # same rows only if they hold the very same float leaf.
+    # True if a filter such as `eqx.partition` has replaced the ids with None. Two such RowGrads are
+    # known to name the same rows only if their float leaves are the same object.
     lacks_ids: bool = False
 
     def __eq__(self, other: object) -> bool:
@@ -57,10 +60,10 @@ class Structure:
             return False
         leaf = 1 if self.lacks_ids and other.lacks_ids else 0
         for one, another in (self, other), (other, self):
-            if not one.origins:  # A mask, which takes its leaves from the tree that it meets.
+            if not one.origins:  # A mask has no arrays of its own, so it takes the other's.
                 one.origins[:] = another.origins[:1]
             elif another.origins and another.origins[0][leaf]() is not one.origins[0][leaf]():
-                # The structures in jit's cache meet new ones for ever, so only the latest are kept.
+                # A structure in jit's cache is compared on every call, so keep only the latest.
                 one.origins[1:] = [*one.origins[1:][-_MOST_MET:], another.origins[0]]
         return (self.layout, self.count) == (other.layout, other.count)
 
@@ -74,7 +77,7 @@ class Structure:
         return Structure, (self.layout, self.count, [])
 
     def mixes_ids(self, sealed: Any, rows: Any) -> bool:
-        """Whether these leaves are one RowGrad's ids, and rows that came from it and another."""
+        """Whether a map over two RowGrads has kept the ids of one, but made new rows."""
         if len(self.origins) < 2 or not isinstance(rows, Array):
             return False
         kept = [

@@ -1,6 +1,6 @@
 """A sparse gradient as a list of terms, and the primitives that merge it and add it to a table.
 
-All their arrays may have leading group axes, which `vmap` adds and `axis` counts.
+`vmap` adds leading axes to all the arrays. These are the group axes, and `axis` is their number.
 """
 
 import dataclasses
@@ -43,18 +43,20 @@ from jax_aclnn._ops.portable import first_positions, zero_unless
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Terms(Operands):
-    """Row r is `factor` times the sum of `scales[k] * rows[sources[k]]` wherever `ids[k] == r`.
+    """A gradient whose repeated ids are not yet summed.
 
-    The sum comes first, so that terms which cancel leave nothing for the factor to magnify.
+    Term k adds `scales[k] * rows[sources[k]]` to row `ids[k]` of the table. Each row's sum is then
+    multiplied by `factor`. The factor comes last, so terms that cancel give 0 however large it is.
     """
 
     ids: Array  # Those outside the table are padding.
     rows: Array
-    sources: Array | None = None  # If None, each row serves as many ids in turn.
-    scales: Array | None = None  # Widened, as the factor is. Each is 1 if None.
+    sources: Array | None = None  # If None, the ids share the rows evenly and in order.
+    scales: Array | None = None  # None means all ones. Scales and factor have a widened dtype.
     factor: Array | None = None
-    # A hint, if the ids lie table by table in a stack of tables: for each table, how many ids it
-    # has, its first row and its number of rows. A kernel can then step each table by itself.
+    # An optional hint for an array that stacks several tables, when the ids are grouped by table.
+    # For each table it has the number of ids, the first row and the number of rows. A kernel can
+    # then step each table by itself.
     tables: Array | None = None
 
     def shares_rows(self, axis: int = 0) -> bool:
@@ -74,12 +76,12 @@ class Terms(Operands):
         return self.scales
 
     def gathered(self) -> "Terms":
-        """With the whole list on every device of an explicit mesh."""
+        """The same terms, replicated on every device of an explicit mesh."""
         return jax.tree.map(lambda x: replicated(x, min(x.ndim, 1)), self)
 
 
 def joined(lists: Sequence[Terms]) -> Terms:
-    """The sum of lists that have no factor."""
+    """Adds gradients by concatenating their terms. None of them may have a factor."""
     if len(lists) == 1:
         return lists[0]
     lists = [terms.gathered() for terms in lists]
@@ -100,7 +102,7 @@ def joined(lists: Sequence[Terms]) -> Terms:
 
 
 def unstacked(terms: Terms) -> Terms:
-    """The sum over the leading axis of lists that have no factor."""
+    """Sums a stack of gradients by flattening its leading axis. It must have no factor."""
     if terms.sources is not None:
         lists = positions_along(terms.sources, 0, terms.sources.dtype)
         terms = terms.but(sources=terms.sources + lists * terms.rows.shape[1])
@@ -108,10 +110,10 @@ def unstacked(terms: Terms) -> Terms:
 
 
 def summed_over_devices(terms: Terms, axis_name: Any) -> Terms:
-    """The devices exchange ids and rows. The list must have no factor."""
+    """Gives each device the terms of all the devices. They must have no factor."""
     manual = jax.sharding.get_abstract_mesh().manual_axes
     names = axis_name if isinstance(axis_name, tuple | list) else (axis_name,)
-    for name in names:  # An axis of vmap knows nothing of varying.
+    for name in names:  # Only an axis of shard_map takes "invarying". One of vmap does not.
         kind = "invarying" if name in manual else "varying"
         gather = functools.partial(lax.all_gather, axis_name=name, to=kind)
         terms = unstacked(jax.tree.map(gather, terms))
@@ -151,7 +153,7 @@ def precision_of(dtype: np.dtype) -> str:
 
 
 def term_params(table: Any, op: str = "RowGrad") -> TermParams:
-    """For a gradient of the shape and the dtype of `table`."""
+    """The parameters for a gradient that has the shape and the dtype of `table`."""
     return TermParams(op=op, backend=current_backend(), bound=table.shape[0], dtype=table.dtype)
 
 
@@ -170,7 +172,7 @@ def terms_in(x: Terms) -> Terms:
 
 
 def term_labels(x: Terms, p: TermParams) -> dict[str, Labels]:
-    """With those of a table first."""
+    """The labels of each operand's axes. The table comes first."""
     groups, columns = labels("group", p.axis), labels("column", x.rows.ndim - p.axis - 1)
     return {
         "table": (*groups, INDEXED, *columns),
@@ -187,7 +189,7 @@ def row_for_each_id(name: str, x: Terms, p: TermParams, dtype: np.dtype) -> Resu
 
 
 class OnTerms(Primitive[T, P]):
-    """Each has a fused kernel. Its derivatives are those of its portable form."""
+    """A primitive on `Terms`. It has a fused kernel, and differentiates its portable form."""
 
     def __call__(self, x: T, p: P) -> Results:
         return super().__call__(x, p) if x.rows.dtype in FLOATS else self.portable(x, p)
@@ -210,8 +212,10 @@ class OnTerms(Primitive[T, P]):
 
 
 class Merge(OnTerms[Terms, TermParams]):
-    """Gives each id's row at its first position, and zeros at the others. Then gives the ids, with
-    padding at all but those first positions."""
+    """Sums the terms of each id, and gives the merged rows and their ids.
+
+    The ids [7, 3, 7] with the rows [a, b, c] give the rows [a + c, b, 0] and the ids [7, 3, bound].
+    """
 
     name = "sparse_merge"
     operands = Terms

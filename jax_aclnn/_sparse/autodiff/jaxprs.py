@@ -1,4 +1,4 @@
-"""Evaluates a jaxpr with values of our own, and reads its equations."""
+"""An interpreter for jaxprs over any type of value, and helpers that read equations."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -51,7 +51,7 @@ def _as_traced(eqn: JaxprEqn) -> Iterator[None]:
 
 
 def later(function: Callable[[], V]) -> Callable[[], V]:
-    """`function`, which will run with the line and the name stack of the current equation."""
+    """Wraps `function` to run later with the current equation's source line and name stack."""
     now = source_info_util.current()
 
     def run() -> V:

@@ -36,11 +36,12 @@ def grad(
     """`jax.grad`, with a `RowGrad` for each table that only `embedding` and `embedding_bag` read.
 
     Args:
-        fun: As for `jax.grad`, like `argnums` and `has_aux`.
-        strict: If true, a table that is looked up gets a `RowGrad` or an error. It may then also be
-            read inside `scan` or `cond`, or be cast first. If false, these give an array and a
-            warning, and any other use of it gives an array. It may be a tree of booleans like the
-            parameters.
+        fun: As for `jax.grad`. So are `argnums` and `has_aux`.
+        strict: If true, a table that is looked up gets a `RowGrad`, or else the call raises. If
+            false, a table that is also used in another way gets an array. A table that is cast
+            before its lookup, or is read in a loop or a branch, gets a `RowGrad` only if `strict`
+            is true. By default it gets an array and a warning. To choose for each parameter, with
+            no warning, pass a tree of booleans like the parameters.
 
     >>> def loss(params, ids):
     ...     return ja.embedding(params["table"], ids).sum() * params["scale"]
@@ -114,7 +115,8 @@ def _differentiate(request: _Request, args: Any, kwargs: Any) -> tuple[Any, Any,
         result = request.fun(*(moving.get(i, arg) for i, arg in enumerate(args)), **kwargs)
         return result if request.has_aux else (result, None)
 
-    # Eagerly, the loss may branch on values, and its casts have no temporary to avoid.
+    # Moving a cast from a table to its rows means tracing the loss. That is done only for traced
+    # parameters, because an eager loss may branch on their values.
     traced = [own and isinstance(x, jax.core.Tracer) for x, own in zip(leaves, strict, strict=True)]
     function = casting_rows(with_aux, traced) if any(traced) else with_aux
     value, pull_back, aux = jax.vjp(function, moving, has_aux=True)
@@ -142,7 +144,7 @@ def _differentiate(request: _Request, args: Any, kwargs: Any) -> tuple[Any, Any,
 
 
 def _strictness(request: _Request, chosen: list[int], moving: dict[int, Any]) -> list[bool]:
-    """For each leaf of `moving`."""
+    """The value of `strict` for each leaf of `moving`, the arguments being differentiated."""
     several = isinstance(request.argnums, Sequence)
     params = tuple(moving[i] for i in chosen) if several else moving[chosen[0]]
     try:
@@ -170,7 +172,7 @@ def _finished(cotangent: Value, strict: bool, name: str) -> Array | Terms:
 
 
 _STACKED = "a lookup in a stack of tables, which vmap also makes of a cond on mapped values"
-# What users wrote, by the primitive that it transposes into.
+# For errors: maps a primitive of the backward pass to what the user wrote in the forward pass.
 _USES = {
     "broadcast_in_dim": "a sum",
     "reduce_sum": "a broadcast",
@@ -198,7 +200,10 @@ def _describe(use: JaxprEqn | None) -> str:
 
 
 def _in_order(grads: list[Array | Terms], outputs: Any) -> list[Array | Terms]:
-    """The same gradients, which XLA now cannot apply until all reads of the tables are over."""
+    """Makes the gradients' ids depend on everything that reads the tables.
+
+    XLA must then finish those reads before an update, so it need not copy a donated table.
+    """
     reads = [
         x
         for x in jax.tree.leaves((outputs, grads))

@@ -41,12 +41,14 @@ class Cast:
 
 @dataclasses.dataclass(frozen=True)
 class Value:
+    """A variable of a jaxpr. `dense()` computes its array, which a sparse gradient avoids."""
+
     dense: Callable[[], Any]
-    parts: tuple[Part, ...] | None = None  # Its summands, if all are sparse. Zeros have none.
-    looked_up: bool = False  # It is, or holds, the gradient of a lookup.
-    use: JaxprEqn | None = None  # The transpose of the use that made it dense.
-    strict_only: bool = False  # Without `strict`, such a gradient is an array.
-    cast: Cast | None = None  # In the forward pass, what it was made from.
+    parts: tuple[Part, ...] | None = None  # Its summands if all are sparse, or () if it is zero.
+    looked_up: bool = False  # The gradient of a lookup has gone into it.
+    use: JaxprEqn | None = None  # The equation of the backward pass that made it dense.
+    strict_only: bool = False  # It is returned as a RowGrad only under `strict`.
+    cast: Cast | None = None  # In the forward pass: the parameter that it is a cast of.
 
     @classmethod
     def of(cls, array: Any, use: JaxprEqn | None = None, looked_up: bool = False) -> "Value":
@@ -67,5 +69,5 @@ class Value:
         return joined([part.terms() for part in self.parts or ()])
 
     def holding(self, array: Any, cast: Cast | None = None) -> "Value":
-        """A dense value with the history of this one."""
+        """A dense value for `array`, with this one's `looked_up`, `use` and `strict_only`."""
         return Value(lambda: array, None, self.looked_up, self.use, self.strict_only, cast)

@@ -1,7 +1,8 @@
 """One walk through the calls, loops and branches of a jaxpr, for the forward and the backward pass.
 
-A nested jaxpr is traced again with the walk inside it. A cast table enters it with its parameter,
-and a sparse gradient leaves it as terms.
+To rebuild a `scan`, for example, the walk calls `lax.scan` on a function that walks the old body.
+In the forward pass, a table that was cast goes into the body along with its original parameter. In
+the backward pass, a sparse gradient comes out of the body as terms.
 """
 
 import dataclasses
@@ -42,7 +43,7 @@ class Walk:
 
 
 def _evaluated(values: Sequence[Value]) -> Values:
-    """For use in an inner trace, which must not be the first to compute them."""
+    """Computes lazy values now, so that they do not cache the tracers of an inner trace."""
     return [x.holding(x.dense(), x.cast) for x in values]
 
 
@@ -59,7 +60,7 @@ def _checkpoint(run: Run, eqn: JaxprEqn, operands: Values) -> Values:
             policy=eqn.params["policy"],
         )
         return list(map(Value.of, body()))
-    if prevent_cse:  # The body is run in line, so this keeps XLA from reusing the forward pass.
+    if prevent_cse:  # The body is inlined, so a barrier stops XLA from reusing the forward pass.
         arrays = {i: x.dense() for i, x in enumerate(operands) if x.parts is None}
         held = lax.optimization_barrier({i: x for i, x in arrays.items() if isinstance(x, Array)})
         operands = [x.holding(held[i]) if i in held else x for i, x in enumerate(operands)]
@@ -67,7 +68,7 @@ def _checkpoint(run: Run, eqn: JaxprEqn, operands: Values) -> Values:
 
 
 def _shard_map(run: Run, eqn: JaxprEqn, operands: Values) -> Values:
-    """The gradient of a replicated table can come out sparse."""
+    """Rebuilds a shard_map. Only the gradient of a replicated table can leave it as terms."""
     params = eqn.params
     known: Values = []
 
@@ -112,22 +113,25 @@ class _RunningSum:
         return stand_in
 
     def added(self, result: Value) -> list[Part] | None:
-        """The parts that make `result` of this value, if it is this value plus sparse parts."""
+        """If `result` is this value plus some sparse parts, returns those parts. Else None."""
         parts = [part for part in result.parts or () if part is not self.part]
         return parts if len(result.parts or ()) == len(parts) + 1 else None
 
 
 def _scan(run: Run, eqn: JaxprEqn, operands: Values) -> Values:
-    """A table's gradient is carried as a running sum. Here each step gives its terms instead."""
+    """Rebuilds a scan, so that it does not carry a table's dense gradient.
+
+    JAX carries that gradient as a running sum. Here each step outputs its terms, which are stacked.
+    """
     body, (fixed, carried) = jaxprs.body_of(eqn), scan_counts(eqn)
     consts, starts = _evaluated(operands[:fixed]), operands[fixed : fixed + carried]
     xs = _evaluated(operands[fixed + carried :])
-    # What is known of each result, and the carried values that may still be running sums.
+    # `known` describes each result. `summed` has the carried values that may be running sums.
     known = [Value.of(None, None if x.parts == () else x.use, x.looked_up) for x in starts]
     summed = {i for i, x in enumerate(starts) if x.parts is not None}
 
     def step(carry: dict[int, Array], slices: list[Array]) -> Any:
-        """Drops from `summed` each value that the body does more with than add terms to it."""
+        """Runs the body. A value stays in `summed` only if the body just adds terms to it."""
         sums = {i: _RunningSum(type_of_result(eqn, i)) for i in summed}
         held = [sums[i].value if i in sums else known[i].holding(carry[i]) for i in range(carried)]
         results = run(body, [*consts, *held, *map(Value.holding, xs, slices)])
@@ -146,7 +150,7 @@ def _scan(run: Run, eqn: JaxprEqn, operands: Values) -> Values:
         carry = {i: zeros_like(type_of_result(eqn, i)) for i in range(carried) if i not in summed}
         step(carry, list(map(zeros_like, body.in_avals[fixed + carried :])))
 
-    # One carried value can flow into another, so what is learnt of one may change the rest.
+    # One carried value can flow into another, so trace the body until nothing more changes.
     before = None
     while before != (now := (set(summed), [x.looked_up for x in known[:carried]])):
         before = now
@@ -168,7 +172,11 @@ def _scan(run: Run, eqn: JaxprEqn, operands: Values) -> Values:
 
 
 def _cond(run: Run, eqn: JaxprEqn, operands: Values) -> Values:
-    """Every branch gives a list of terms for each branch. All but its own are padding."""
+    """Rebuilds a cond, so that gradients leave it as terms.
+
+    All branches must return the same types. So each returns its own terms, and padding in the shape
+    of every other branch's terms.
+    """
     index, *others = _evaluated(operands)
     branches, outputs = eqn.params["branches"], range(len(eqn.outvars))
     known: dict[int, Value] = {}
