@@ -12,6 +12,7 @@ from flax import nnx
 from jax import Array
 
 from jax_aclnn._core.arguments import ArrayInput, OutOfRange
+from jax_aclnn._core.dtypes import widened
 from jax_aclnn._ops.embedding import embedding
 from jax_aclnn._ops.embedding_bag import Mode, embedding_bag
 from jax_aclnn._tables.specs import Ragged
@@ -126,11 +127,12 @@ class EmbedBag(nnx.Module):
         Args:
             inputs: Ids: 2-D with a bag in each row, or 1-D with `offsets`.
             offsets: Where each bag starts in `inputs`.
-            per_sample_weights: For `"sum"` only, a factor for each id. Cast to the table's dtype.
+            per_sample_weights: For `"sum"` only, a factor for each id. Cast to the table's dtype,
+                or to float32 for a half table.
         """
         table = self.embedding[...]
         if per_sample_weights is not None:
-            per_sample_weights = jnp.asarray(per_sample_weights, table.dtype)
+            per_sample_weights = jnp.asarray(per_sample_weights, widened(table.dtype))
         pooled = embedding_bag(
             table,
             inputs,

@@ -218,3 +218,10 @@ def test_a_step_of_that_model_holds_no_copy_of_a_table(rng):
     memory = train_step.lower(*recommender(rows), *ratings(rng)).compile().memory_analysis()
     assert memory.temp_size_in_bytes < rows
     assert memory.output_size_in_bytes - memory.alias_size_in_bytes < rows
+
+
+def test_the_weights_of_a_half_bag_keep_their_precision():
+    layer = EmbedBag(2, 1, mode="sum", param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    layer.embedding[...] = jnp.ones((2, 1), jnp.bfloat16)
+    pooled = layer(np.int32([[0, 1]]), per_sample_weights=np.float32([[1.001, -1]]))
+    assert pooled.item() == pytest.approx(0.001, rel=0.01)
