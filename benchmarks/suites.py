@@ -249,7 +249,10 @@ THREADS = {
         )
         for how, vmap in {"26 tables": False, "vmap over 26": True}.items()
     },
-    **{f"DLRM step{suffix}": threads.of(tables.our_step, s) for suffix, s in _SPREADS.items()},
+    **{
+        f"DLRM step{suffix}": threads.of(tables.our_step, tables.DLRM, s)
+        for suffix, s in _SPREADS.items()
+    },
     "index_add vmap over 26 of 20,000 rows of 64 into 5,000": threads.of(
         op.index_add_per_example, 26, 5000, 64, 20_000
     ),
@@ -258,7 +261,17 @@ THREADS = {
 
 TABLES = {
     **{
-        f"DLRM {build.__name__}{suffix}": contested(build, spread)
+        f"step on {count} tables of width {width}, bags up to {longest}, Zipf": contested(
+            tables.step, tables.narrow(count, width, batch, longest), "zipf"
+        )
+        for count, width, batch, longest in [
+            (26, 16, 4096, 1),
+            (40, 32, 2048, 10),
+            (12, 128, 2048, 20),
+        ]
+    },
+    **{
+        f"DLRM {build.__name__}{suffix}": contested(build, tables.DLRM, spread)
         for build in (tables.step, tables.lookup)
         for suffix, spread in _SPREADS.items()
     },
@@ -270,6 +283,12 @@ TABLES = {
         for width in (32, 64, 128, 256)
     },
     "compiling a step on 260 tables": tables.compile_time(260),
+    "compiling a step on 100 ragged features of one length": tables.compile_time(
+        100, lambda _: 8192
+    ),
+    "compiling a step on 100 ragged features of different lengths": tables.compile_time(
+        100, lambda number: 8192 + number
+    ),
 }
 
 _PASSES = {False: "forward", True: "both passes"}

@@ -1,14 +1,15 @@
 """Many tables, and quantised ones.
 
-The model is MLPerf's DLRM, with each table capped at 1M rows: sum bags of 214 ids for each example,
-over 26 tables of width 128. As in `training.py`, calls go through several batches in turn.
+A model is sum bags over tables of one width. One is MLPerf's DLRM, with each table capped at 1M
+rows. The narrow ones are like most recommenders: dozens of tables, many small, with skewed ids.
+As in `training.py`, calls go through several batches in turn.
 """
 
 import functools
 import itertools
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,46 +25,68 @@ from .operators import sum_by_position, take
 from .training import CHECKED_STEPS, EPS, RATE
 
 M = 1_000_000
-ROWS = (M, 39060, 17295, 7424, 20265, 3, 7122, 1543, 63, M, M, 405282, 10, 2209, 11938, 155, 4)
-ROWS += (976, 14, M, M, M, 590152, 12973, 108, 36)
-BAG_SIZES = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
-FIRST_ROWS = np.cumsum([0, *ROWS])
-WIDTH, BATCH, BATCHES = 128, 4096, 4
+BATCHES = 4
 
 Features = list[Array]
 
 
-def _lookup(rows: tuple[int, ...], width: int) -> Callable[..., Features]:
-    """That of a `TableSet`, from the one stacked array and a list of ids."""
-    names = [f"{number:03}" for number in range(len(rows))]
-    tables = ja.TableSet(
-        {name: ja.Table(count, width) for name, count in zip(names, rows, strict=True)},
-        {name: ja.Feature(name, "sum") for name in names},
-    )
+class Model(NamedTuple):
+    rows: tuple[int, ...]
+    bag_sizes: tuple[int, ...]
+    width: int
+    batch: int
 
-    def lookup(table: Array, ids: Features) -> Features:
-        features = dict(zip(names, ids, strict=True))
-        return list(tables.lookup({f"float32x{width}": table}, features).values())
+    @property
+    def first_rows(self) -> list[int]:
+        return np.cumsum([0, *self.rows]).tolist()
 
-    return lookup
+    def lookup(self) -> Callable[[Array, Any], Array]:
+        """That of a `TableSet`, from the one stacked array and a list of ids."""
+        names = [f"{number:03}" for number in range(len(self.rows))]
+        tables = ja.TableSet(
+            {
+                name: ja.Table(count, self.width)
+                for name, count in zip(names, self.rows, strict=True)
+            },
+            {name: ja.Feature(name, "sum") for name in names},
+        )
+        key = f"float32x{self.width}"
+        return lambda table, ids: tables.concat(
+            {key: table}, dict(zip(names, ids, strict=True)), names
+        )
+
+    def batches(self, spread: str) -> list[Features]:
+        sizes = zip(self.rows, self.bag_sizes, strict=True)
+        by_table = [inputs.ids((BATCHES, self.batch, size), rows, spread) for rows, size in sizes]
+        return [list(batch) for batch in zip(*by_table, strict=True)]
+
+    def new_table(self) -> Array:
+        return inputs.values((sum(self.rows), self.width))
+
+    def targets(self) -> Array:
+        return inputs.values((self.batch, len(self.rows) * self.width), seed=1) + 3
 
 
-def _batches(spread: str) -> list[Features]:
-    sizes = zip(ROWS, BAG_SIZES, strict=True)
-    by_table = [inputs.ids((BATCHES, BATCH, size), rows, spread) for rows, size in sizes]
-    return [list(batch) for batch in zip(*by_table, strict=True)]
+_ROWS = (M, 39060, 17295, 7424, 20265, 3, 7122, 1543, 63, M, M, 405282, 10, 2209, 11938, 155, 4)
+DLRM = Model(
+    rows=(*_ROWS, 976, 14, M, M, M, 590152, 12973, 108, 36),
+    bag_sizes=(3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1),
+    width=128,
+    batch=4096,
+)
 
 
-def _new_table() -> Array:
-    return inputs.values((int(FIRST_ROWS[-1]), WIDTH))
+def narrow(count: int, width: int, batch: int, longest_bag: int) -> Model:
+    rows = tuple(int(n) for n in np.geomspace(10, M, count))
+    return Model(rows, tuple(1 + 3 * k % longest_bag for k in range(count)), width, batch)
 
 
-def _step(lookup: Callable[..., Features], loss: Callable[[Array, Array], Array]) -> Any:
-    optimizer = ja.optim.rowwise_adagrad(RATE, eps=EPS)
+def _step(model: Model) -> Any:
+    optimizer, lookup = ja.optim.rowwise_adagrad(RATE, eps=EPS), model.lookup()
 
-    def step(table: Array, state: Any, ids: Features, targets: Features) -> Any:
+    def step(table: Array, state: Any, ids: Features, targets: Array) -> Any:
         value, grads = ja.sparse.value_and_grad(
-            lambda table: sum(map(loss, lookup(table, ids), targets)), strict=True
+            lambda table: training.squared_error(lookup(table, ids), targets), strict=True
         )(table)
         updates, state = optimizer.update(grads, state, table)
         return ja.optim.apply_updates(table, updates), state, value
@@ -71,9 +94,9 @@ def _step(lookup: Callable[..., Features], loss: Callable[[Array, Array], Array]
     return optimizer.init, jax.jit(step, donate_argnums=(0, 1))
 
 
-def _ours(batches: list[Features], targets: Features) -> training.Trainer:
-    init, step = _step(_lookup(ROWS, WIDTH), training.squared_error)
-    table, turns = _new_table(), itertools.cycle(batches)
+def _ours(model: Model, batches: list[Features], targets: Array) -> training.Trainer:
+    init, step = _step(model)
+    table, turns = model.new_table(), itertools.cycle(batches)
     state = init(table)
 
     def run() -> Array:
@@ -84,32 +107,29 @@ def _ours(batches: list[Features], targets: Features) -> training.Trainer:
     return run, lambda: table
 
 
-def _fbgemm(batches: list[Features]) -> tuple[Callable[[], Any], Any]:
+def _fbgemm(model: Model, batches: list[Features]) -> tuple[Callable[[], Any], Any]:
     """A lookup of the next batch, whose backward pass applies the update; and the stacked table."""
-    torch, module = peers.load(peers.TORCH), training.table_batched(ROWS, WIDTH, rowwise=True)
-    table = module.weights_host.detach().view(-1, WIDTH)
-    table.copy_(inputs.as_tensor(_new_table()))
-    offsets = torch.tensor(np.cumsum([0, *np.repeat(BAG_SIZES, BATCH)]))
+    torch = peers.load(peers.TORCH)
+    module = training.table_batched(model.rows, model.width, rowwise=True)
+    table = module.weights_host.detach().view(-1, model.width)
+    table.copy_(inputs.as_tensor(model.new_table()))
+    offsets = torch.tensor(np.cumsum([0, *np.repeat(model.bag_sizes, model.batch)]))
     turns = itertools.cycle(
         [torch.cat([inputs.as_tensor(ids).view(-1) for ids in batch]) for batch in batches]
     )
     return lambda: module(next(turns), offsets), table
 
 
-def _targets() -> Features:
-    return [inputs.values((BATCH, WIDTH), seed=seed) + 3 for seed in range(1, len(ROWS) + 1)]
-
-
-def step(spread: str) -> Contest:
+def step(model: Model, spread: str) -> Contest:
     """Lookup, squared-error loss and row-wise Adagrad."""
-    batches, targets = _batches(spread), _targets()
+    batches, targets = model.batches(spread), model.targets()
     checked = [np.stack(own[:CHECKED_STEPS]) for own in zip(*batches, strict=True)]
     named = [np.unique(ids, return_inverse=True) for ids in checked]
-    touched = [first + rows for first, (rows, _) in zip(FIRST_ROWS, named, strict=False)]
+    touched = [first + rows for first, (rows, _) in zip(model.first_rows, named, strict=False)]
 
     def fbgemm() -> training.Trainer:
-        forward, table = _fbgemm(batches)
-        torch, wanted = peers.load(peers.TORCH), inputs.as_tensor(jnp.concatenate(targets, 1))
+        forward, table = _fbgemm(model, batches)
+        torch, wanted = peers.load(peers.TORCH), inputs.as_tensor(targets)
 
         def run() -> Any:
             loss = torch.nn.functional.mse_loss(forward(), wanted, reduction="sum")
@@ -119,59 +139,79 @@ def step(spread: str) -> Contest:
         return run, lambda: table
 
     def expected() -> Any:
-        table, losses, rows = _new_table(), [], []
-        for own, (_, ids), wanted in zip(touched, named, targets, strict=True):
+        table, losses, rows = model.new_table(), [], []
+        for own, (_, ids), wanted in zip(
+            touched, named, jnp.split(targets, len(named), 1), strict=True
+        ):
             task = training.Task(len(own), list(ids), wanted)
             loss, stepped = jax.jit(functools.partial(training.dense_steps, task))(table[own], ids)
             losses.append(jnp.stack(loss))
             rows.append(stepped)
         return list(sum(losses)), jnp.concatenate(rows)
 
-    trainers = {(peers.OURS, "TableSet"): lambda: _ours(batches, targets)}
+    trainers = {(peers.OURS, "TableSet"): lambda: _ours(model, batches, targets)}
     if peers.installed(peers.FBGEMM):
         trainers[peers.FBGEMM, "TBE"] = fbgemm
     rows = np.concatenate(touched)
     return Contest([training.contender(*entry, rows) for entry in trainers.items()], expected)
 
 
-def our_step(spread: str) -> Callable[[], Any]:
-    return _ours(_batches(spread), _targets())[0]
+def our_step(model: Model, spread: str) -> Callable[[], Any]:
+    return _ours(model, model.batches(spread), model.targets())[0]
 
 
-def lookup(spread: str) -> Contest:
-    batches, table = _batches(spread), _new_table()
+def lookup(model: Model, spread: str) -> Contest:
+    batches, table = model.batches(spread), model.new_table()
 
     def by_hand(table: Array, ids: Features) -> Features:
-        firsts = FIRST_ROWS.tolist()
-        return [sum_by_position(table, own + n) for own, n in zip(ids, firsts, strict=False)]
+        return [
+            sum_by_position(table, own + n) for own, n in zip(ids, model.first_rows, strict=False)
+        ]
 
-    def in_jax(library: str, spelling: str, function: Callable[..., Features]) -> Contender:
+    def in_jax(library: str, spelling: str, function: Callable[..., Any]) -> Contender:
         turns, jitted = itertools.cycle(batches), jax.jit(function)
 
-        def call() -> Features:
+        def call() -> Any:
             return jax.block_until_ready(jitted(table, next(turns)))
 
-        return Contender(library, spelling, call, lambda: jnp.concatenate(call(), 1))
+        return Contender(library, spelling, call, lambda: jnp.hstack(jax.tree.leaves(call())))
 
+    # Plain JAX is spared the joining of its results.
     plain = functools.partial(in_jax, peers.JAX, "a gather for each position", by_hand)
-    contenders = [in_jax(peers.OURS, "TableSet", _lookup(ROWS, WIDTH)), plain()]
+    contenders = [in_jax(peers.OURS, "TableSet", model.lookup()), plain()]
     if peers.installed(peers.FBGEMM):
-        forward = peers.load(peers.TORCH).no_grad()(_fbgemm(batches)[0])
+        forward = peers.load(peers.TORCH).no_grad()(_fbgemm(model, batches)[0])
         contenders.append(Contender(peers.FBGEMM, "TBE", forward, forward))
     return Contest(contenders, plain().first_result)
 
 
-def compile_time(count: int) -> Callable[[Method], Row]:
-    """From tracing to an executable, for a step on `count` tables with DLRM's sizes of bag."""
+def compile_time(
+    count: int, ragged_length: Callable[[int], int] | None = None
+) -> Callable[[Method], Row]:
+    """From tracing to an executable, for a step on `count` tables.
+
+    Their ids are dense, with DLRM's sizes of bag, or ragged, with a length for each table's number.
+    """
 
     def case(_: Method) -> Row:
-        rows = tuple(1000 + number for number in range(count))
-        init, step = _step(_lookup(rows, 64), training.squared_error)
-        table, sizes = jnp.zeros((sum(rows), 64)), itertools.cycle(BAG_SIZES)
-        ids = [jax.ShapeDtypeStruct((BATCH, next(sizes)), "int32") for _ in rows]
-        targets, state = [jax.ShapeDtypeStruct((BATCH, 64), "float32")] * count, init(table)
+        sizes = tuple(itertools.islice(itertools.cycle(DLRM.bag_sizes), count))
+        model = Model(tuple(1000 + number for number in range(count)), sizes, 64, DLRM.batch)
+        integers = functools.partial(jax.ShapeDtypeStruct, dtype="int32")
+        ids: list[Any] = [integers((model.batch, size)) for size in sizes]
+        if ragged_length:
+            ids = [
+                ja.Ragged(integers((ragged_length(i),)), integers((model.batch + 1,)))
+                for i in range(count)
+            ]
+        (init, step), table = _step(model), model.new_table()
+        arguments = (
+            table,
+            init(table),
+            ids,
+            jax.ShapeDtypeStruct((model.batch, count * model.width), "float32"),
+        )
         start = time.perf_counter()
-        step.lower(table, state, ids, targets).compile()
+        step.lower(*arguments).compile()
         return {"kind": "compile", "seconds": time.perf_counter() - start}
 
     return case

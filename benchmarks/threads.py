@@ -2,7 +2,7 @@
 
 The projection is made in a process with one core, so that nothing in it runs at once. It is the
 call's processor time, less what imaginary threads would save on each parallel loop: see
-`cpp/host/projection.h`.
+`cpp/host/projection.h`. It needs a build with `-C cmake.define.JAX_ACLNN_PROJECTION=ON`.
 """
 
 import functools
@@ -41,6 +41,8 @@ def of(
 
 
 def _scaling(call: Call, method: Method) -> Row:
+    if not hasattr(_native, "project_onto_threads"):
+        raise RuntimeError("Install with -C cmake.define.JAX_ACLNN_PROJECTION=ON for this suite.")
     counts = (0, *PROJECTED_THREADS) if len(cores.AVAILABLE) == 1 else (0,)
     times: dict[int, list[float]] = {threads: [] for threads in counts}
     for threads in counts * (method.rounds + 1):
