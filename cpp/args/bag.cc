@@ -72,7 +72,8 @@ void BagArgs::ReadMode(const Call& call) {
   mode = call.Choice("mode", kBagModeNames).value;
   const bool gives_positions = mode == BagMode::kArgmax;
   const Dtype dtype = bits ? Dtype::kFloat32 : table.dtype;
-  Require(pooled.dtype == (gives_positions ? Dtype::kInt32 : dtype),
+  const bool widens = mode == BagMode::kSum && pooled.dtype == Widened(dtype);
+  Require(widens || pooled.dtype == (gives_positions ? Dtype::kInt32 : dtype),
           "pooled rows of the table's dtype");
   Require(!gives_positions || length <= std::numeric_limits<int32_t>::max(),
           "fewer than 2^31 ids in a list");

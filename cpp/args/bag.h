@@ -8,7 +8,8 @@ namespace jax_aclnn {
 // table [*groups, bound, width], where the attribute "axis" counts the group axes, and ids
 // [*groups, *lists, length]. offsets [*groups, *lists, bags + 1] cut each list into bags; without
 // them, a list is one bag. `pooled` has a row for each bag. Ids equal to the attribute "padding"
-// are skipped, and those after a list's last offset are never read.
+// are skipped, and those after a list's last offset are never read. The pooled rows of a
+// sum may be widened, but not those of dots.
 struct BagArgs {
   // table ids offsets? weights? positions? -> pooled
   static BagArgs OfEmbeddingBag(const Call& call);

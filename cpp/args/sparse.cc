@@ -77,10 +77,9 @@ SparseMergeArgs::SparseMergeArgs(const Call& call)
   if (firsts) RequirePaddedIds(*firsts, gradient);
 }
 
-SparseAddArgs::SparseAddArgs(const Call& call)
-    : gradient(call), table(call.Result("table")), initial(InitialValueOf(call, "table", table)) {
-  Require(gradient.HasRows(table, gradient.bound), "a table of the gradient's shape");
-  Require(Widened(table.dtype) == gradient.real, "rows that widen as the table does");
+SparseAddArgs::SparseAddArgs(const Call& call) : gradient(call), table(UpdatedOf(call, "table")) {
+  Require(gradient.HasRows(table.after, gradient.bound), "a table of the gradient's shape");
+  Require(Widened(table.after.dtype) == gradient.real, "rows that widen as the table does");
 }
 
 SparseStepArgs::SparseStepArgs(const Call& call)

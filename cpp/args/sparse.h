@@ -50,13 +50,12 @@ struct SparseMergeArgs {
   std::optional<Buffer> firsts;
 };
 
-// table? TERMS -> table [G, bound, *row], which is the table, or zeros, plus the gradient.
+// table TERMS -> table [G, bound, *row], plus the gradient.
 struct SparseAddArgs {
   explicit SparseAddArgs(const Call& call);
 
   GradientArgs gradient;
-  Buffer table;
-  std::optional<Buffer> initial;
+  Updated table;
 };
 
 // TERMS settings... decay? states... table? -> steps? table? states..., where the attribute "rule"

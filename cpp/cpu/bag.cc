@@ -172,7 +172,7 @@ void EmbeddingBagBackward(const HostCall& call) {
                              .groups = op.groups,
                              .count = op.lists * op.length / op.groups,
                              .bound = op.bound},
-                      .terms = {.dtype = op.table.dtype,
+                      .terms = {.dtype = op.pooled.dtype,
                                 .rows = op.pooled.data,
                                 .width = op.width,
                                 .sources = {.data = contributions.bags.get(), .wide = true},

@@ -23,8 +23,9 @@ void Concatenate(const HostCall& call);
 void EmbeddingBag(const HostCall& call);
 void EmbeddingBagBackward(const HostCall& call);
 void EmbeddingBagDots(const HostCall& call);
+void PoolFeatures(const HostCall& call);
+void FeatureTerms(const HostCall& call);
 void CheckIndex(const HostCall& call);
-void CheckFeatures(const HostCall& call);
 void Report(const HostCall& call);
 void After(const HostCall& call);
 void SparseMerge(const HostCall& call);
@@ -51,8 +52,9 @@ inline constexpr NamedHandler kHandlers[] = {
     {"embedding_bag", EmbeddingBag},
     {"embedding_bag_backward", EmbeddingBagBackward},
     {"embedding_bag_dots", EmbeddingBagDots},
+    {"pool_features", PoolFeatures},
+    {"feature_terms", FeatureTerms},
     {"check_index", CheckIndex},
-    {"check_features", CheckFeatures},
     {"report", Report},
     {"after", After},
     {"sparse_merge", SparseMerge},

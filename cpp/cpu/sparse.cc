@@ -142,6 +142,16 @@ class MergeReducer final : public Reducer {
   const std::optional<Buffer> firsts_;
 };
 
+// Gives `result` its value before the step. The attribute "lasting" names the operands that live
+// on.
+char* Resume(const HostCall& call, std::string_view name, const Buffer& result,
+             const std::optional<Buffer>& before) {
+  Initialize(call.workers(), result, before);
+  const auto lasting = Words(call.HasText("lasting") ? call.Text("lasting") : "");
+  if (std::find(lasting.begin(), lasting.end(), name) != lasting.end()) MoveToHugePages(result);
+  return result.data;
+}
+
 }  // namespace
 
 void SparseMerge(const HostCall& call) {
@@ -157,10 +167,9 @@ void SparseMerge(const HostCall& call) {
 void SparseAdd(const HostCall& call) {
   const SparseAddArgs op(call);
   const HostGradient gradient(op.gradient);
-  Initialize(call.workers(), op.table, op.initial);
   RowFinish job = gradient.Merge();
-  job.table_dtype = op.table.dtype;
-  job.old_table = job.new_table = op.table.data;
+  job.table_dtype = op.table.after.dtype;
+  job.old_table = job.new_table = Resume(call, "table", op.table.after, op.table.before);
   MergeReducer(gradient, job).Run(call.workers());
 }
 
@@ -172,18 +181,15 @@ void SparseStep(const HostCall& call) {
   job.rule = &op.rule - Rules::kInfos;
   for (int i = 0; i < op.rule.setting_count(); ++i) job.settings[i] = op.settings[i].data;
   for (int i = 0; i < op.rule.state_count(); ++i) {
-    Initialize(call.workers(), op.states[i].after, op.states[i].before);
-    job.states[i] = op.states[i].after.data;
+    job.states[i] = Resume(call, op.rule.states[i].name, op.states[i].after, op.states[i].before);
   }
   if (op.decay) job.decay = op.decay->data;
   if (op.old_table) {
     job.table_dtype = op.old_table->dtype;
     job.old_table = op.old_table->data;
   }
-  if (op.new_table) {
-    Initialize(call.workers(), *op.new_table, op.old_table);
-    job.old_table = job.new_table = op.new_table->data;
-  }
+  if (op.new_table)
+    job.old_table = job.new_table = Resume(call, "table", *op.new_table, op.old_table);
   if (op.steps) {
     PrepareResult(*op.steps);
     job.out_dtype = op.steps->dtype;

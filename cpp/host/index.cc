@@ -27,11 +27,10 @@ std::string DescribeCoordinates(const std::vector<int64_t>& coordinates) {
   return coordinates.size() == 1 ? text : "(" + text + ")";
 }
 
-std::vector<int64_t> CoordinatesOf(const Buffer& buffer, int64_t position, int64_t hidden_axes,
-                                   int64_t skipped_axis) {
+std::vector<int64_t> CoordinatesOf(const Buffer& buffer, int64_t position, int64_t hidden_axes) {
   std::vector<int64_t> coordinates;
   for (int64_t axis = 0; axis < buffer.rank; ++axis) {
-    if (axis == skipped_axis || (axis < hidden_axes && buffer.dims[axis] == 1)) continue;
+    if (axis < hidden_axes && buffer.dims[axis] == 1) continue;
     coordinates.push_back(position / buffer.Count(axis + 1, buffer.rank) % buffer.dims[axis]);
   }
   return coordinates;

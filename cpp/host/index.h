@@ -16,8 +16,7 @@ Ids IdsOf(const Buffer& buffer);
 std::string DescribeCoordinates(const std::vector<int64_t>& coordinates);
 
 // Axes of size 1 among the first `hidden_axes` are there for broadcasting only, and are left out.
-std::vector<int64_t> CoordinatesOf(const Buffer& buffer, int64_t position, int64_t hidden_axes,
-                                   int64_t skipped_axis = -1);
+std::vector<int64_t> CoordinatesOf(const Buffer& buffer, int64_t position, int64_t hidden_axes);
 std::string DescribePosition(const Buffer& buffer, int64_t position, int64_t hidden_axes);
 
 // What follows a position in a TableSet's error. `names` has a line for each feature.

@@ -4,7 +4,10 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <chrono>
 #include <cstring>
+#include <map>
+#include <mutex>
 
 #if defined(__SSE2__)
 #include <emmintrin.h>
@@ -50,6 +53,33 @@ void AdviseHugePages([[maybe_unused]] void* data, int64_t bytes) {
   const uintptr_t into_page = reinterpret_cast<uintptr_t>(data) % getpagesize();
   // Only advice: a kernel that refuses it leaves the memory as it was.
   madvise(static_cast<char*>(data) - into_page, bytes + into_page, MADV_HUGEPAGE);
+#endif
+}
+
+// An array that has been freed may have left its address to another, so each address is tried again
+// now and then. That is quick if its pages are huge already, and is rare if it was slow.
+void MoveToHugePages([[maybe_unused]] const Buffer& array) {
+#if defined(__linux__)
+  using Clock = std::chrono::steady_clock;
+  constexpr int kCollapse = 25;  // MADV_COLLAPSE, from Linux 6.1 on. Older headers lack it.
+  constexpr uintptr_t kHugePage = 2 << 20;
+  if (array.bytes() < kHugePageThreshold || !huge_pages_enabled) return;
+  static auto& mutex = *new std::mutex;
+  static auto& next_tries = *new std::map<const char*, Clock::time_point>;
+  const auto start = Clock::now();
+  std::unique_lock lock(mutex);
+  if (next_tries[array.data] > start) return;
+  std::erase_if(next_tries, [&](const auto& entry) { return entry.second <= start; });
+  lock.unlock();
+  AdviseHugePages(array.data, array.bytes());  // An older Linux then moves it in the background.
+  const uintptr_t address = reinterpret_cast<uintptr_t>(array.data);
+  const uintptr_t first = CeilDiv(address, kHugePage) * kHugePage;
+  madvise(reinterpret_cast<void*>(first), (address + array.bytes() - first) / kHugePage * kHugePage,
+          kCollapse);
+  const auto end = Clock::now();
+  lock.lock();
+  next_tries[array.data] =
+      end + std::max<Clock::duration>(20 * (end - start), std::chrono::seconds(1));
 #endif
 }
 

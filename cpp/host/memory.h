@@ -16,6 +16,10 @@ void EnableHugePages(bool enabled);
 // Call before first writing a block. Faulting in small pages can cost more than the kernel.
 void AdviseHugePages(void* data, int64_t bytes);
 
+// For a table or a state that lives on from step to step, and is read at random. Moves it to huge
+// pages, which takes up to a second for each GB the first time, and saves most page walks after.
+void MoveToHugePages(const Buffer& array);
+
 // Whether a result is so large that its stores should bypass the cache.
 bool IsWorthStreaming(int64_t bytes);
 

@@ -23,7 +23,9 @@ bool Finding::IsFault() const { return IdsOf(place)[0] != 0; }
 void Finding::Throw() const {
   const Ids numbers = IdsOf(place);
   std::vector<int64_t> coordinates;
-  for (int64_t i = features ? 3 : 1; i < place.size(); ++i) coordinates.push_back(numbers[i]);
+  for (int64_t i = features ? 3 : 1; i < place.size(); ++i) {
+    if (numbers[i] >= 0) coordinates.push_back(numbers[i]);
+  }
   std::string position = DescribeCoordinates(coordinates);
   if (subject == Subject::kRows) {
     const bool is_finite = IdsOf(value)[0] == static_cast<int64_t>(RowFault::kPastTheRange);

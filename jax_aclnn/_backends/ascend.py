@@ -15,9 +15,9 @@ from jax_aclnn._core.dtypes import INEXACT, widened
 
 _SUFFIX = "_ascend"
 # These only check, order or pack, so the host runs them without a warning.
-_ON_HOST = ("check_index", "check_features", "report", "after", "quantize")
-# This takes its portable form, whose sum is aclnn's.
-_COMPOSED = "embedding_bag_backward"
+_ON_HOST = ("check_index", "report", "after", "quantize")
+# These take their portable forms, whose sums are aclnn's.
+_COMPOSED = ("embedding_bag_backward", "pool_features", "feature_terms")
 _ONLY_FLOAT32 = ("lerp", "lerp_inplace", "embedding_bag")
 _OPERATORS = {
     "embedding": "aclnnEmbedding",
@@ -36,7 +36,7 @@ class _OffPlatform(Backend):
 
     def note_portable(self, call: Call) -> None:
         reason = "aclnn needs the CPU platform, known sizes, and no automatic mesh"
-        if call.handler != _COMPOSED:
+        if call.handler not in _COMPOSED:
             _warn_once(call.op, _dtype_of(call), "plain XLA", reason)
 
 
@@ -48,7 +48,7 @@ class Ascend(_OffPlatform):
         return self if target.platform == "cpu" and not target.symbolic else _OFF_PLATFORM
 
     def supports(self, call: Call) -> bool:
-        return call.handler in HANDLERS and call.handler != _COMPOSED
+        return call.handler in HANDLERS and call.handler not in _COMPOSED
 
     def run(self, call: Call) -> list[Array]:
         if call.handler in _ON_HOST:

@@ -81,7 +81,7 @@ class Backend:
     # Whether it has the handler "report".
     raises: ClassVar[bool] = False
     # If so, only "raise" checks anything, and does it apart from the kernels. If not, a back end
-    # that raises also has "check_index" and "check_features", and its kernels check their own ids.
+    # that raises also has "check_index", and its kernels check their own ids.
     waits_to_raise: ClassVar[bool] = False
     # Whether it has the handler "after", with which reads of a table can precede its update.
     orders_reads: ClassVar[bool] = False

@@ -5,7 +5,8 @@ An op needs one if it has no kernel, or if it runs on several devices.
 
 import dataclasses
 import math
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +27,7 @@ def in_range(ids: Array, bound: int) -> Array:
     return ids >= 0 if exceeds(bound, ids.dtype) else (ids >= 0) & (ids < bound)
 
 
-def bad_offsets(offsets: Array, length: int) -> Array:
+def bad_offsets(offsets: Array, length: int | Array) -> Array:
     first, rest = offsets[..., :1], offsets[..., 1:]
     return jnp.concatenate([first != 0, (rest < offsets[..., :-1]) | (rest > length)], -1)
 
@@ -49,18 +50,36 @@ def fill_where(bad: Array, result: Array) -> Array:
 @dataclasses.dataclass(frozen=True)
 class CheckOperands(Operands):
     ids: Array  # Or offsets, or the fault that `quantize` found in each row.
+    bad: Array | None = None  # For features: which of those are bad.
 
 
 class Features(NamedTuple):
-    """Values that are stacked along `axis`, each with a name for errors and a bound of its own."""
+    """Arrays that were each cut into equal lists, and then joined as [lists, values]."""
 
     names: tuple[str, ...]
     bounds: tuple[int, ...]
-    axis: int
+    shapes: tuple[tuple[int, ...], ...]
 
-    @property
-    def lines(self) -> str:
-        return "\n".join(map(repr, self.names))
+    def locate(self, lists: int, own_list: Array, column: Array) -> list[Array]:
+        """The feature of a value, its bound, and the value's position in it, padded with -1."""
+        sizes = np.array([math.prod(shape) // lists for shape in self.shapes])
+        feature = jnp.sum(column >= np.cumsum(sizes[:-1]).astype(column.dtype), dtype=column.dtype)
+
+        def own(numbers: Any) -> Array:
+            return jnp.array(numbers, column.dtype)[feature]
+
+        flat = own_list * own(sizes) + column - own(np.cumsum(sizes) - sizes)
+        found = [feature, own(self.bounds)]
+        for axis in range(max(map(len, self.shapes))):
+            size = own([(*shape[axis:], 0)[0] for shape in self.shapes])
+            stride = own([math.prod(shape[axis + 1 :]) for shape in self.shapes])
+            found.append(jnp.where(size > 0, flat // stride % size, -1))
+        return found
+
+
+def lines_of(names: Sequence[str]) -> str:
+    """The attribute "features" of a handler."""
+    return "\n".join(map(repr, names))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,7 +88,7 @@ class CheckParams(Params):
     bound: int  # For "rows", the bits of a code.
     hidden_axes: int  # Leading axes from `vmap`. A position leaves out those of size 1.
     raises: bool = True  # Whether the op that has these offsets raises for its ids.
-    features: Features | None = None  # Its axis does not count the hidden ones.
+    features: Features | None = None
 
 
 class Check(Primitive[CheckOperands, CheckParams]):
@@ -80,7 +99,7 @@ class Check(Primitive[CheckOperands, CheckParams]):
 
     def signature(self, x: CheckOperands, p: CheckParams) -> Signature:
         names = labels("id", x.ids.ndim)
-        return Signature({"ids": names}, [Result.replacing("ids", x.ids, names)])
+        return Signature({"ids": names, "bad": names}, [Result.replacing("ids", x.ids, names)])
 
     def jvp(self, x: CheckOperands, dx: Tangents, p: CheckParams) -> tuple[Array, None]:
         return self(x, p), None
@@ -95,27 +114,22 @@ class Check(Primitive[CheckOperands, CheckParams]):
             return x.ids
         if site.manual_axes:
             _require_uniform_flow(p)
+        if x.bad is not None:
+            return _report_first(site, x.bad, x.ids, p)
         if p.subject == "rows":
             return _report_first(site, x.ids != 0, x.ids, p)
         if p.subject == "offsets":
             return _report_first(site, bad_offsets(x.ids, p.bound), x.ids, p)
-        has_handler = site.one_device and not site.backend.waits_to_raise
-        operands: dict[str, Array] = {"ids": x.ids}
-        attributes: dict[str, int | str] = {"hidden_axes": p.hidden_axes, "out_of_range": "raise"}
-        if p.features:
-            axis, bounds = p.hidden_axes + p.features.axis, np.array(p.features.bounds, x.ids.dtype)
-            if not has_handler or exceeds(p.bound, "int32"):
-                bounds = np.expand_dims(bounds, tuple(set(range(x.ids.ndim)) - {axis}))
-                return _report_first(site, (x.ids < 0) | (x.ids >= bounds), x.ids, p)
-            handler, operands["bounds"] = "check_features", jnp.asarray(bounds)
-            attributes |= {"axis": axis, "features": p.features.lines}
-        elif has_handler:
-            handler, attributes["bound"] = self.name, p.bound
-        else:
+        if not site.one_device or site.backend.waits_to_raise:
             return _report_first(site, ~in_range(x.ids, p.bound), x.ids, p)
+        attributes: dict[str, int | str] = {
+            "hidden_axes": p.hidden_axes,
+            "out_of_range": "raise",
+            "bound": p.bound,
+        }
         # Not in place, or XLA would copy the ids for their other readers.
         copy = Result("ids", x.ids.shape, x.ids.dtype, ())
-        return site.run(Call(handler, p.op, operands, [copy], attributes))[0]
+        return site.run(Call(self.name, p.op, {"ids": x.ids}, [copy], attributes))[0]
 
 
 check_p = Check()
@@ -173,9 +187,11 @@ def _report_first(site: Site, bad: Array, values: Array, p: CheckParams) -> Arra
     finding = [found.astype(counter)]
     attributes: dict[str, int | str] = {"subject": p.subject, "bound": p.bound}
     if p.features:
-        feature = coordinates.pop(p.hidden_axes + p.features.axis)
-        finding += [feature, jnp.array(p.features.bounds, counter)[feature]]
-        attributes |= {"subject": f"feature {p.subject}", "features": p.features.lines}
+        place = coordinates.pop(len(shape) - 2), coordinates.pop(len(shape) - 1)
+        feature, bound, *position = p.features.locate(shape[-2], *place)
+        finding += [feature, bound]
+        coordinates |= dict(enumerate(position, len(shape)))
+        attributes |= {"subject": f"feature {p.subject}", "features": lines_of(p.features.names)}
     call = Call(
         "report",
         p.op,
@@ -200,6 +216,7 @@ def checked_ids(ids: Array, bound: int, hidden_axes: int, p: Params) -> Array:
 def checked_features(
     subject: Literal["index", "offsets"],
     values: Array,
+    bad: Array,
     features: Features,
     p: Params,
     *,
@@ -207,7 +224,7 @@ def checked_features(
 ) -> Array:
     bound = max(features.bounds)
     own = CheckParams(op=p.op, backend=p.backend, subject=subject, bound=bound, hidden_axes=0)
-    return check_p(CheckOperands(values), own.but(raises=raises, features=features))
+    return check_p(CheckOperands(values, bad), own.but(raises=raises, features=features))
 
 
 def checked_offsets(

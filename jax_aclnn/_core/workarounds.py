@@ -161,6 +161,16 @@ def must_survive(value: ir.Value) -> bool:
     return not any(mark in own for mark in ("tf.aliasing_output", "jax.buffer_donor"))
 
 
+def may_live_on(value: ir.Value) -> bool:
+    """Whether an operand may keep its memory from step to step: if it is donated, or is carried.
+
+    A wrong answer costs only time.
+    """
+    source: Any = value.owner
+    is_passed = isinstance(source, ir.Block) or source.operation.name == "sdy.sharding_constraint"
+    return is_passed and not must_survive(value)
+
+
 def is_zeros(value: ir.Value) -> bool:
     """Whether an operand is a broadcast of the constant +0, which XLA would write on one thread."""
     source: Any = value.owner
@@ -196,6 +206,17 @@ def widen(x: Array) -> Array:
         return lax.reduce_precision(x.astype("float32"), exponent_bits=8, mantissa_bits=7)
     # `reduce_precision` would flush the subnormal numbers of float16.
     return lax.optimization_barrier(x).astype("float32") if x.dtype == jnp.float16 else x
+
+
+def checkpoint_of(eqn: JaxprEqn) -> dict[str, Any] | None:
+    """The parameters of an equation that is a `jax.checkpoint`, which `jax_remat3` wraps.
+
+    If they are not found, a table that is cast inside it is cast whole, which is only slower.
+    """
+    if eqn.primitive.name in ("checkpoint", "remat2"):
+        return eqn.params
+    wrapped = getattr(eqn.params.get("_prim"), "params", {})
+    return wrapped if {"jaxpr", "policy"} <= set(wrapped) else None
 
 
 def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:

@@ -22,7 +22,7 @@ from jax import Array, lax
 
 from jax_aclnn._core.arrays import resharded, spec_of, zeros_like
 from jax_aclnn._core.bounds import bad_offsets, checked_offsets, fill_where
-from jax_aclnn._core.dtypes import HALVES, widened
+from jax_aclnn._core.dtypes import widened
 from jax_aclnn._core.partition import INDEXED, Labels, Plan, Result, Signature, labels
 from jax_aclnn._core.primitive import Batch, Dispatch, Primitive, Tangents
 from jax_aclnn._core.workarounds import shard_like
@@ -59,6 +59,7 @@ class BagParams(IndexParams):
     mode: Literal["sum", "mean", "max", "argmax", "pick"]
     padding: int | None  # An id to skip.
     bits: int = 0  # Of the codes of a quantized table.
+    widens: bool = False  # The pooled rows of a "sum" are widened.
     marks_bad_id: bool = False  # BAD_ID stands for an id that was bad, if nothing could raise.
     # If the offsets are known: each run of bags of one size, as their number and that size.
     runs: tuple[tuple[int, int], ...] = ()
@@ -102,8 +103,8 @@ def _rows(x: Bags, bags: Membership, p: BagParams) -> Array:
 
 
 def _dtype(x: Bags, p: BagParams) -> np.dtype:
-    """That of the values in the table."""
-    return np.dtype("float32") if p.bits else x.table.dtype
+    """That of the pooled rows."""
+    return np.dtype("float32") if p.bits else widened(x.table.dtype) if p.widens else x.table.dtype
 
 
 def _bilinear_tangent(op: Primitive[B, BagParams], x: B, dx: Tangents, p: BagParams) -> Array:
@@ -145,7 +146,7 @@ class EmbeddingBag(OnBags[Bags]):
     operands = Bags
 
     def signature(self, x: Bags, p: BagParams) -> Signature:
-        dtype = np.dtype("int32") if p.mode == "argmax" else x.table.dtype
+        dtype = np.dtype("int32") if p.mode == "argmax" else _dtype(x, p)
         return Signature(_labels(x, p), [_pooled(x)._replace(dtype=dtype)])
 
     def portable(self, x: Bags, p: BagParams) -> Array:
@@ -174,7 +175,7 @@ class EmbeddingBag(OnBags[Bags]):
     ) -> Tangents:
         if "table" in linear:
             return {"table": _table_gradient(PooledBags.of(x, cotangent), p)}
-        return {"weights": bag_dots_p(PooledBags.of(x.but(weights=None), cotangent), p)}
+        return {"weights": _weights_gradient(PooledBags.of(x, cotangent), p)}
 
     def batch(self, batch: Batch[Bags], x: Bags, p: BagParams) -> tuple[Array, int]:
         return _read_under_vmap(self, batch, p)
@@ -198,10 +199,8 @@ class EmbeddingBag(OnBags[Bags]):
         x, p = _for_row_shards(plan, x, p)
         if plan.axes_of(INDEXED) and p.mode in ("max", "argmax"):
             return self._maximum_over_devices(plan, run, indexed.on_own_rows(plan, x, p), p)
-        if plan.axes_of(INDEXED) and p.mode == "sum" and x.table.dtype in HALVES:
-            # The kernel would round each device's part.
-            bags = membership(indexed.on_own_rows(plan, x, p), p)
-            return plan.total(bags.sum(_rows(x, bags, p), x.weights, None)).astype(x.table.dtype)
+        if plan.axes_of(INDEXED) and p.mode == "sum":  # Only the total of the devices is rounded.
+            return super().on_shard(plan, run, x, p.but(widens=True)).astype(_dtype(x, p))
         return super().on_shard(plan, run, x, p)
 
     def _maximum_over_devices(self, plan: Plan, run: Dispatch, x: Bags, p: BagParams) -> Array:
@@ -250,6 +249,11 @@ def _table_gradient(x: PooledBags, p: BagParams) -> Array:
     return bag_backward_p(x.but(table=zeros_like(x.table)), p.but(from_zeros=True))
 
 
+def _weights_gradient(x: PooledBags, p: BagParams) -> Array:
+    x = x.but(weights=None, pooled=x.pooled.astype(x.table.dtype))
+    return bag_dots_p(x, p.but(widens=False))
+
+
 class EmbeddingBagBackward(OnBags[PooledBags]):
     """The gradient of the table. Its operand of that name is always zeros."""
 
@@ -276,7 +280,7 @@ class EmbeddingBagBackward(OnBags[PooledBags]):
         x, p = x.but(table=cotangent), p.but(from_zeros=False)
         if "pooled" in linear:
             return {"pooled": bag_p(x.bags(), p)}
-        return {"weights": bag_dots_p(x.but(weights=None), p)}
+        return {"weights": _weights_gradient(x, p)}
 
     def batch(self, batch: Batch[PooledBags], x: PooledBags, p: BagParams) -> tuple[Array, int]:
         return self(batch.all_stacked(), p.but(axis=p.axis + 1)), 0

@@ -130,10 +130,10 @@ def _embedding_bag(
     p = BagParams(
         op=_OP, backend=current_backend(), axis=0, raises=raises, mode=mode, padding=padding
     )
-    return pool(weight, ids, offsets, factors, p)
+    return _pool(weight, ids, offsets, factors, p)
 
 
-def pool(
+def _pool(
     weight: Array | QuantizedTable,
     ids: Array,
     offsets: Array | None,

@@ -34,7 +34,7 @@ from jax_aclnn._core.primitive import (
     Tangents,
 )
 from jax_aclnn._core.site import Site
-from jax_aclnn._core.workarounds import widen
+from jax_aclnn._core.workarounds import may_live_on, widen
 from jax_aclnn._ops.embedding_primitives import RowParams, embedding_p, index_add_p, index_copy_p
 from jax_aclnn._ops.indexed import Read, Write
 from jax_aclnn._ops.portable import first_positions, zero_unless
@@ -133,9 +133,11 @@ class TermParams(Params):
     bound: int  # The number of rows in the table.
     dtype: np.dtype  # That of the gradient. Each merged row is rounded to it.
     axis: int = 0
+    lasting: tuple[str, ...] = ()  # The operands that are worth moving to huge pages.
 
     def attributes(self) -> dict[str, int | str]:
-        return {"axis": self.axis, "bound": self.bound, "precision": precision_of(self.dtype)}
+        texts = {"precision": precision_of(self.dtype), "lasting": " ".join(self.lasting)}
+        return {"axis": self.axis, "bound": self.bound, **texts}
 
     def for_rows(self) -> RowParams:
         return RowParams(op=self.op, backend=self.backend, axis=self.axis, raises=False)
@@ -208,6 +210,7 @@ class OnTerms(Primitive[T, P]):
         # Given a sharded list, XLA would sum it into a table on each device and exchange those.
         lists = {name: x.by_name()[name] for name in _LISTS}
         whole = jax.tree.map(lambda each: site.whole_along(each, p.axis), lists)
+        p = p.but(lasting=tuple(name for name, value in site.values.items() if may_live_on(value)))
         return super().lower(site, x.but(**whole, tables=x.tables if site.one_device else None), p)
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from typing import Literal, get_args
+from typing import get_args
 
 import jax
 import numpy as np
@@ -11,8 +11,7 @@ from jax.typing import DTypeLike
 from jax_aclnn._core import arguments
 from jax_aclnn._core.arguments import ArrayInput
 from jax_aclnn._core.dtypes import FLOATS
-
-Pooling = Literal["sum", "mean", "sqrtn"]
+from jax_aclnn._ops.feature_bags import Pooling
 
 
 @dataclasses.dataclass(frozen=True)

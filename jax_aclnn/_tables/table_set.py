@@ -2,7 +2,7 @@
 
 import dataclasses
 import types
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,13 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_aclnn._backends import current_backend
 from jax_aclnn._core import arguments
 from jax_aclnn._core.arguments import ArrayInput, OutOfRange
 from jax_aclnn._core.arrays import replicated
-from jax_aclnn._core.dtypes import FLOATS
+from jax_aclnn._core.dtypes import FLOATS, widened
+from jax_aclnn._ops.feature_bags import Given, Slot, index_dtype
+from jax_aclnn._ops.feature_primitives import FeatureArrays, PoolParams, pool_features_p, values_of
 from jax_aclnn._ops.quantized_table import QuantizedTable, check_packed
 from jax_aclnn._tables.inputs import OP, Input, as_input, check_batch
-from jax_aclnn._tables.pooling import Slot, look_up
 from jax_aclnn._tables.specs import Feature, Ragged, Table
 
 Stored = Array | QuantizedTable
@@ -126,17 +128,51 @@ class TableSet:
                 and gives `(batch, width)`. Any other takes `(batch, ...)`, and gives its rows.
             out_of_range: For an id outside its own table: `"raise"`, `"ignore"` it, or `"wrap"` it.
         """
-        arguments.check_out_of_range(OP, out_of_range)
-        _check_names(OP, "feature", features, self._features)
-        stored, inputs = self._stored(OP, params), {}
-        for name, spec in self._features.items():
-            table = self._tables[spec.table]
-            x = stored[_key_of(table)]
-            dtype = np.dtype("float32") if isinstance(x, QuantizedTable) else x.dtype
-            inputs[name] = as_input(name, features[name], spec, table, dtype, out_of_range)
-        check_batch(inputs)
+        stored, inputs = self._operands(OP, params, features, self._features, out_of_range)
         pooled = _look_up_all(self, stored, inputs, out_of_range)
         return {name: pooled[name] for name in self._features}
+
+    def concat(
+        self,
+        params: Mapping[str, Any],
+        batch: Mapping[str, ArrayInput | Ragged],
+        features: Sequence[str],
+        *,
+        out_of_range: OutOfRange = "raise",
+    ) -> Array:
+        """The pooled `features` side by side, as `(batch, sum of widths)` in their common dtype.
+
+        Each is written straight to its columns. `batch` needs to hold only these features.
+
+        >>> tables = ja.TableSet({"t": ja.Table(3, 1)}, dict.fromkeys("ab", ja.Feature("t")))
+        >>> params = tables.pack({"t": [[1], [2], [4]]})
+        >>> tables.concat(params, {"a": [0], "b": [[1, 2]]}, ["b", "a"]).tolist()
+        [[3.0, 1.0]]
+        """
+        op = "TableSet.concat"
+        if isinstance(features, str | set | frozenset) or not (names := tuple(features)):
+            raise ValueError(f"{op}: features must list some names in order, got {features!r}")
+        for name in names:
+            if name not in self._features or self._features[name].mode is None:
+                fault = "is not pooled" if name in self._features else "is unknown"
+                raise ValueError(f"{op}: feature {name!r} {fault}")
+        return _concat(
+            self, *self._operands(op, params, batch, names, out_of_range), names, out_of_range
+        )
+
+    def _operands(
+        self, op: str, params: Any, batch: Any, names: Collection[str], mode: str
+    ) -> tuple[dict[str, Stored], dict[str, Input]]:
+        arguments.check_out_of_range(op, mode)
+        _check_names(op, "feature", batch, names, self._features)
+        stored, inputs = self._stored(op, params), {}
+        for name in names:
+            spec = self._features[name]
+            x = stored[_key_of(table := self._tables[spec.table])]
+            dtype = np.dtype("float32") if isinstance(x, QuantizedTable) else x.dtype
+            inputs[name] = as_input(op, name, batch[name], spec, table, dtype, mode)
+        check_batch(op, inputs)
+        return stored, inputs
 
     def _stored(self, op: str, params: Mapping[str, Any]) -> dict[str, Stored]:
         _check_names(op, "parameter", params, self._stacks)
@@ -163,15 +199,56 @@ def _look_up_all(
     tables: TableSet, params: dict[str, Stored], inputs: dict[str, Input], mode: str
 ) -> dict[str, Array]:
     pooled: dict[str, Array] = {}
-    for key, stack in tables._stacks.items():
-        slots = [
-            Slot(name, spec.mode, stack.first_rows[spec.table], tables.tables[spec.table].rows)
-            for name, spec in tables.features.items()
-            if spec.table in stack.first_rows
-        ]
-        if slots:
-            pooled |= look_up(params[key], slots, inputs, mode)
+    for stack in tables._stacks.values():
+        if names := [n for n, spec in tables.features.items() if spec.table in stack.first_rows]:
+            pooled |= zip(
+                names, pool_features_p(*_call(OP, tables, params, inputs, names, mode)), strict=True
+            )
     return pooled
+
+
+@arguments.staged(0, 3, 4)
+def _concat(
+    tables: TableSet,
+    params: dict[str, Stored],
+    inputs: dict[str, Input],
+    names: tuple[str, ...],
+    mode: str,
+) -> Array:
+    x, p = _call("TableSet.concat", tables, params, inputs, names, mode)
+    dtypes = {dtype for _, dtype in map(values_of, x.tables, p.bits)}
+    common = dtypes.pop() if len(dtypes) == 1 else np.result_type(*map(widened, dtypes))
+    if any(widened(dtype) != common for dtype in dtypes):  # The kernel widens only half types.
+        return jnp.concatenate([rows.astype(common) for rows in pool_features_p(x, p)], 1)
+    return pool_features_p(x, p.but(joined=common))[0]
+
+
+def _call(
+    op: str,
+    tables: TableSet,
+    params: Mapping[str, Stored],
+    inputs: Mapping[str, Input],
+    names: Sequence[str],
+    mode: str,
+) -> tuple[FeatureArrays, PoolParams]:
+    keys: dict[str, int] = {}
+    given = []
+    for name in names:
+        spec, x = tables.features[name], inputs[name]
+        key = _key_of(table := tables.tables[spec.table])
+        stack = tables._stacks[key]
+        if (index := index_dtype(stack.spec.rows)) != jax.dtypes.canonicalize_dtype(index):
+            raise ValueError(f"{op}: an array of {stack.spec.rows} rows needs jax_enable_x64")
+        place = keys.setdefault(key, len(keys)), stack.first_rows[spec.table], table.rows
+        slot = Slot(name, *place, spec.mode, mode, x.form)
+        ids = x.ids.astype(index) if index_dtype(table.rows) == np.int64 else x.ids
+        given.append(Given(slot, ids, x.offsets, x.weights))
+    arrays, bits = (
+        [params[key] for key in keys],
+        tuple(getattr(params[key], "bits", 0) for key in keys),
+    )
+    p = PoolParams(op=op, backend=current_backend(), slots=tuple(x.slot for x in given), bits=bits)
+    return FeatureArrays.of(given, *jax.tree.leaves(arrays)), p
 
 
 def _named(what: str, items: Mapping[str, Any], kind: type) -> dict[str, Any]:
@@ -200,11 +277,17 @@ def _stacks_of(tables: Mapping[str, Table], row_multiple: int) -> dict[str, _Sta
     return stacks
 
 
-def _check_names(op: str, what: str, given: Any, expected: Collection[str]) -> None:
+def _check_names(
+    op: str, what: str, given: Any, expected: Collection[str], allowed: Collection[str] = ()
+) -> None:
     if not isinstance(given, Mapping):
         raise TypeError(f"{op}: expected a dict with each {what}, got {type(given).__name__}")
     faults = [f"{what} {name!r} is missing" for name in expected if name not in given]
-    faults += [f"{what} {name!r} is unknown" for name in given if name not in expected]
+    faults += [
+        f"{what} {name!r} is unknown"
+        for name in given
+        if name not in expected and name not in allowed
+    ]
     if faults:
         raise ValueError(f"{op}: {', and '.join(faults)}")
 

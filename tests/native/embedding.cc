@@ -95,24 +95,6 @@ Example After(Draw& draw) {
   return example;
 }
 
-Example CheckFeatures(Draw& draw) {
-  const int64_t bound = 1 + draw.Size(1 << 30), axis = draw.Below(2);
-  const Array ids = draw.Ids(draw.Sizes(2 + draw.Below(2), draw.scale), bound);
-  Array bounds(Dtype::kInt64, {ids.shape[axis]});
-  for (int64_t i = 0; i < bounds.size(); ++i) bounds.SetInteger(i, bound - draw.OneIn(8));
-  const int64_t run = Product({ids.shape.begin() + axis + 1, ids.shape.end()});
-  Example example;
-  for (int64_t k = 0; k < ids.size(); ++k) {
-    example.Accepts(ids, k, bounds.Integer(k / run % bounds.size()));
-  }
-  example.always_raises = example.has_bad_id();
-  example.operands = {{"ids", ids}, {"bounds", bounds}};
-  example.integers = {{"axis", axis}, {"hidden_axes", 0}};
-  example.texts["features"] = "'a'\n'b'";
-  example.expected = {{"ids", ids}};
-  return example;
-}
-
 Example CheckIndex(Draw& draw) {
   const int64_t bound = draw.Size(int64_t{1} << 34);
   const Array ids = draw.Ids(draw.Sizes(draw.Below(3), draw.scale), bound);

@@ -70,6 +70,8 @@ OPTIMIZERS = {
     "adagrad": (lambda: ja.optim.adagrad(1), [4, 5]),
     "rowwise_adagrad": (lambda: ja.optim.rowwise_adagrad(12.5**0.5), [2, 2]),
     "lazy_adam": (lambda: ja.optim.lazy_adam(1), [4, 5]),
+    "rowwise_adam": (lambda: ja.optim.rowwise_adam(12.5**0.5), [2, 2]),
+    "ftrl": (lambda: ja.optim.ftrl(1, l1=100), [0, 0]),
     "lazy": (lambda: ja.optim.lazy(optax.sgd(1.0)), [2, 2]),
     "apply_if_finite": (lambda: ja.optim.apply_if_finite(ja.optim.sgd(1), 1), [2, 2]),
     "clip_by_global_norm": (lambda: ja.optim.clip_by_global_norm(1), [5.6, 6.8]),

@@ -56,6 +56,8 @@ SORT = named(order=IDS, starts=OFFSETS, in_order=ints())
 SENT, RECEIVED, PER_EDGE = floats(5, 2, 3), floats(2, 2, 3), floats(4, 2)
 KEYS = named(sender_keys=SENT, receiver_keys=RECEIVED, key_weights=PER_EDGE)
 EDGES = KEYS + SORT + named(senders=IDS, receivers=IDS, rows=SENT)
+FEATURES = named(weights=floats(4), offsets=OFFSETS, ids=IDS)
+SLOTS = {"slots": "0 0 5 mean raise weighted", "features": "'a'"}
 KEYED = ROWS | {"reversed": 0, "reduce": "sum"}
 
 # The last operand of each is one that it cannot do without.
@@ -103,10 +105,13 @@ VALID_CALLS = {
     "check_index": RawCall(
         named(ids=IDS), named(ids=IDS), {"bound": 5, "hidden_axes": 0, "out_of_range": "raise"}
     ),
-    "check_features": RawCall(
-        named(bounds=IDS + 5, ids=IDS),
-        named(ids=IDS),
-        {"axis": 0, "hidden_axes": 0, "features": "a"},
+    "pool_features": RawCall(
+        FEATURES + named(tables=TABLE), named(pooled=POOLED), SLOTS | {"bits": "0", "joined": 0}
+    ),
+    "feature_terms": RawCall(
+        named(weights=floats(4), offsets=ints(1), ids=IDS),
+        named(ids=IDS, sources=IDS, scales=floats(4)),
+        SLOTS | {"bound": 5, "sources": "0 1"},
     ),
     "sparse_merge": RawCall(TERMS[::-1], named(merged=VALUES, firsts=IDS), SPARSE),
     "sparse_add": RawCall(TERMS + named(table=TABLE), named(table=TABLE), SPARSE),

@@ -80,6 +80,21 @@ def test_a_bad_input_names_its_feature(name, given, pattern):
         jax.eval_shape(lambda params: model.tables.lookup(params, inputs), model.stacked())
 
 
+@pytest.mark.parametrize(
+    ("names", "pattern"),
+    [
+        ("mean", "must list"),
+        ([], "must list"),
+        (["typo"], "'typo' is unknown"),
+        (["rows"], "'rows' is not pooled"),
+    ],
+)
+def test_concat_takes_a_list_of_pooled_features(names, pattern):
+    model = Model.of(few_kinds())
+    with refused("TableSet.concat", pattern):
+        model.tables.concat(model.stacked(), model.inputs, names)
+
+
 def test_weights_may_have_the_dtype_of_a_half_table():
     model = Model.of({"x": ("half", "mean", ja.Ragged(IDS, OFFSETS, IDS.astype(BFLOAT16)))})
     assert jax.eval_shape(model.tables.lookup, model.stacked(), model.inputs)["x"].dtype == BFLOAT16

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_aclnn as ja
-from helpers import Promise, assert_close, assert_equal, f32, i32, stack
+from helpers import Promise, W, assert_close, assert_equal, f32, i32, stack
 from sparse.training import densified, is_row_grad
 
 from .model import BATCH, Model, every_kind, few_kinds, packed, weighed, with_weights
@@ -48,6 +48,88 @@ def test_the_divisors_by_hand(backend):
     assert list(pooled) == list(modes)
     expected = [[77, -14, 0], [11, 0, 0], [77 / 5, -14 / 8**0.5, 0]]
     assert_close([x[:, 0] for x in pooled.values()], list(f32(expected)))
+
+
+@pytest.mark.parametrize("unit", [1e-20, 1e20])
+def test_weights_whose_squares_leave_the_range(backend, unit):
+    tables = ja.TableSet({"t": ja.Table(3, 2)}, {"x": ja.Feature("t", "sqrtn")})
+
+    def pooled(logarithms):
+        batch = {"x": ja.Ragged(i32([0, 2]), i32([0, 2]), jax.numpy.exp(logarithms))}
+        return tables.lookup({"float32x2": W}, batch)["x"][0]
+
+    logarithms = f32(np.log([3 * unit, 4 * unit]))
+    np.testing.assert_allclose(pooled(logarithms), [4.6, 6], rtol=1e-5)
+    slopes = [[-1.056, 1.056], [-0.96, 0.96]]
+    np.testing.assert_allclose(jax.jit(jax.jacrev(pooled))(logarithms), slopes, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_long_mean_is_summed_before_it_is_divided(backend, dtype):
+    tables = ja.TableSet({"t": ja.Table(1, 2, dtype)}, {"x": ja.Feature("t")})
+    params = tables.pack({"t": [[3, 3]]})
+    ids = np.zeros(70_000, np.int32)
+    for given in ids[None], ja.Ragged(ids, [0, len(ids)], np.ones(len(ids), "float32")):
+        assert tables.lookup(params, {"x": given})["x"].tolist() == [[3, 3]]
+
+
+JOINED = {
+    "one array": ["weighted sqrtn", "one", "ragged mean", "mean again", "one"],
+    "two dtypes": ["half mean", "weighted sum", "half sum", "sqrtn"],
+}
+
+
+@pytest.mark.parametrize("grad", [jax.grad, ja.sparse.grad], ids=["dense", "sparse"])
+@pytest.mark.parametrize("which", JOINED)
+def test_concat_is_the_features_side_by_side(backend, which, grad):
+    names, kinds = JOINED[which], every_kind(stray=True)
+    model = Model.of({name: kinds[name] for name in names})
+    cotangents, expected = model.cotangents(), model.expected("ignore")
+    shares = np.hstack([f32(cotangents[name]) / names.count(name) for name in names])
+
+    def loss(params, weights):
+        inputs = with_weights(model.inputs, weights)
+        joined = model.tables.concat(params, inputs, names, out_of_range="ignore")
+        return (joined * shares).sum(), joined
+
+    run = jax.jit(lambda *args: densified(grad(loss, (0, 1), has_aux=True)(*args)))
+    (of_tables, of_weights), joined = run(model.stacked(), model.weights)
+    assert_close(joined, np.hstack([f32(expected[name]) for name in names]))
+    assert_close(of_tables, model.table_gradients(cotangents, "ignore"))
+    assert_close(of_weights, model.weight_gradients(cotangents, "ignore"))
+
+
+def test_forward_mode_second_derivatives_and_mapped_sparse_gradients(backend):
+    kinds = every_kind()
+    model = Model.of({name: kinds[name] for name in ("mean", "sqrtn")})
+    params, names = model.stacked(), ["sqrtn", "mean"]
+    expected = np.hstack([model.expected()[name] for name in names])
+
+    def loss(params, inputs=model.inputs):
+        return (model.tables.concat(params, inputs, names) ** 2).sum() / 2
+
+    @jax.jit
+    def run(params):
+        _, tangent = jax.jvp(
+            lambda p: model.tables.concat(p, model.inputs, names), [params], [params]
+        )
+        _, forward = jax.jvp(jax.grad(loss), [params], [params])
+        (backward,) = jax.vjp(jax.grad(loss), params)[1](params)
+        mapped = jax.vmap(ja.sparse.grad(loss), (None, 0))(params, stack([model.inputs] * 2))
+        return tangent, forward, backward, jax.tree.map(lambda x: x[1], densified(mapped))
+
+    gradient = model.table_gradients(model.expected())  # The loss is quadratic.
+    assert_close(run(params), (expected, gradient, gradient, gradient))
+
+
+def test_long_features_divide_among_threads(backend, rng):
+    tables = {"a": ja.Table(3, 5), "b": ja.Table(400, 5)}
+    ends = np.cumsum(rng.integers(0, 9, 1201), dtype="int32")
+    ragged = ja.Ragged(i32(rng.integers(-1, 400, 6000)), ends - ends[0])
+    model = Model.of(
+        {"x": ("b", "mean", ragged), "y": ("a", "sum", i32(rng.integers(0, 3, (1200, 4))))}, tables
+    )
+    check_with_gradients(model, "ignore", ja.sparse.grad)
 
 
 def test_an_id_just_outside_its_table_reaches_no_neighbour(backend):

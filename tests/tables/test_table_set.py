@@ -1,6 +1,7 @@
 """The parameters of a `TableSet`, the programs that it makes, and training through it."""
 
 import collections
+import functools
 import pickle
 
 import jax
@@ -16,7 +17,7 @@ from sparse.training import OPTIMIZERS, optimizer
 
 from .model import TABLES, Model, every_kind, few_kinds, weighed
 
-BAG = "jax_aclnn_embedding_bag"
+BAG, FEATURES = "jax_aclnn_embedding_bag", "jax_aclnn_pool_features"
 
 
 def test_pack_stacks_by_sorted_names_and_unpack_undoes_it():
@@ -49,21 +50,18 @@ def test_a_table_set_is_a_value_that_pickles():
 
 
 def reads(function, *args):
-    calls = kernel_calls(jax.jit(function).lower(*args).as_text())
-    return [
-        name
-        for name in calls
-        if name not in ("jax_aclnn_report", "jax_aclnn_check_features", "jax_aclnn_split")
-    ]
+    return kernel_calls(jax.jit(function).lower(*args).as_text())
 
 
 @pytest.mark.needs(Promise.KERNELS)
 def test_one_kernel_call_for_each_array_that_is_read(backend):
     model = Model.of(every_kind())
-    assert reads(model.tables.lookup, model.stacked(), model.inputs) == [BAG] * 2
+    assert reads(model.tables.lookup, model.stacked(), model.inputs) == [FEATURES] * 2
+    concat = functools.partial(model.tables.concat, features=["half sum", "mean", "sqrtn"])
+    assert reads(concat, model.stacked(), model.inputs) == [FEATURES]
     model = Model.of(few_kinds())
     inputs = jax.tree.map(lambda x: x[None].repeat(2, 0), model.inputs)
-    assert reads(jax.vmap(model.tables.lookup, (None, 0)), model.stacked(), inputs) == [BAG] * 2
+    assert reads(jax.vmap(model.tables.lookup, (None, 0)), model.stacked(), inputs).count(BAG) == 2
 
 
 def step_of(tables, opt, loss):
@@ -81,21 +79,30 @@ def primitives(jaxpr):
 
 
 @pytest.mark.parametrize("ragged", [False, True])
-def test_more_alike_tables_add_only_the_stacking_of_their_ids_and_results(ragged):
+@pytest.mark.parametrize("portable", [False, True])
+def test_more_features_of_any_shapes_add_only_reshapes(ragged, portable):
     def program(count):
         names = [f"t{i}" for i in range(count)]
         tables = ja.TableSet(
             {name: ja.Table(10 + i, 8) for i, name in enumerate(names)},
             {name: ja.Feature(name, "mean") for name in names},
         )
-        ids = shaped(4, 3, dtype=np.int32)
-        if ragged:
-            ids = ja.Ragged(shaped(9, dtype=np.int32), shaped(5, dtype=np.int32), shaped(9))
-        params = {"float32x8": shaped(sum(t.rows for t in tables.tables.values()), 8)}
-        traced = jax.jit(tables.lookup).trace(params, dict.fromkeys(names, ids))
-        return primitives(traced.jaxpr.jaxpr)
 
-    assert set(program(260) - program(2)) <= {"broadcast_in_dim", "concatenate", "reshape"}
+        def ids(n):
+            if not ragged:
+                return shaped(1, 4, 1 + n % 7, dtype=np.int32)
+            return ja.Ragged(
+                shaped(1, n, dtype=np.int32), shaped(1, 5, dtype=np.int32), shaped(1, n)
+            )
+
+        params = {"float32x8": shaped(sum(t.rows for t in tables.tables.values()), 8)}
+        batch = {name: ids(1 + i) for i, name in enumerate(names)}
+        if not portable:
+            batch = jax.eval_shape(lambda b: jax.tree.map(lambda x: x[0], b), batch)
+        lookup = jax.vmap(tables.lookup, (None, 0)) if portable else tables.lookup
+        return primitives(jax.jit(lookup).trace(params, batch).jaxpr.jaxpr)
+
+    assert set(program(80) - program(2)) <= {"reshape"}
 
 
 EVERY_OPTIMIZER = {name: optimizer(name) for name in OPTIMIZERS[:4]} | {

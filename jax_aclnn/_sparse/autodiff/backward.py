@@ -16,6 +16,7 @@ from jax_aclnn._core.dtypes import FLOATS
 from jax_aclnn._core.workarounds import shard_like_p
 from jax_aclnn._ops.bag_primitives import bag_backward_p
 from jax_aclnn._ops.embedding_primitives import index_add_p
+from jax_aclnn._ops.feature_primitives import features_backward_p
 from jax_aclnn._sparse.autodiff import jaxprs
 from jax_aclnn._sparse.autodiff.jaxprs import type_of_operand, type_of_result
 from jax_aclnn._sparse.autodiff.lookups import can_stay_sparse, terms_of_lookup, transposes_a_lookup
@@ -43,6 +44,7 @@ _MIXING = (
     "gather",
     "jax_aclnn_embedding",
     "jax_aclnn_edge_dots",
+    "jax_aclnn_pool_features",
 )
 
 
@@ -139,6 +141,7 @@ def _psum(eqn: JaxprEqn, operands: Values) -> Values | None:
 _HANDLERS: dict[str, Callable[[JaxprEqn, Values], Values | None]] = {
     index_add_p.primitive.name: _lookup,
     bag_backward_p.primitive.name: _lookup,
+    features_backward_p.primitive.name: _lookup,
     shard_like_p.primitive.name: _same_value,
     **dict.fromkeys(["copy", "reshard", "sharding_constraint"], _same_value),
     "broadcast_in_dim": _broadcast,

@@ -19,6 +19,7 @@ from jax_aclnn._core.bounds import skipping
 from jax_aclnn._core.dtypes import FLOATS
 from jax_aclnn._ops.bag_primitives import bag_p, membership
 from jax_aclnn._ops.embedding_primitives import embedding_p
+from jax_aclnn._ops.feature_primitives import pool_features_p
 from jax_aclnn._ops.indexed import Read
 from jax_aclnn._sparse.autodiff import jaxprs
 from jax_aclnn._sparse.autodiff.jaxprs import Program, type_of_result
@@ -65,6 +66,12 @@ def _is_cast(eqn: JaxprEqn) -> bool:
 def _shapes_of_cast_tables(program: Program) -> set[tuple[int, ...]]:
     eqns: list[Any] = [eqn for outer in program.eqns for eqn in jaxprs.equations_in(outer)]
     looked_up = {eqn.invars[0].aval.shape for eqn in eqns if _is_lookup(eqn)}
+    sets = [
+        pool_features_p.read(e, e.invars)[0]
+        for e in eqns
+        if e.primitive is pool_features_p.primitive
+    ]
+    looked_up |= {table.aval.shape for x in sets for table in x.tables}
     looked_up |= {shape[:1] for shape in looked_up if shape[1:] == (1,)}  # Bags of a 1-D table.
     return looked_up & {type_of_result(eqn).shape for eqn in eqns if _is_cast(eqn)}
 
@@ -78,6 +85,13 @@ def _apply(eqn: JaxprEqn, operands: Values) -> Values:
     if cast and cast.dtypes and _is_lookup(eqn):
         with eqn.ctx.manager:
             return [Value.of(_look_up(eqn, cast, arrays))]
+    if eqn.primitive is pool_features_p.primitive and any(
+        x.cast and x.cast.dtypes for x in operands
+    ):
+        as_bags = jax.make_jaxpr(
+            lambda *xs: pool_features_p.portable(*pool_features_p.read(eqn, xs))
+        )
+        return _walk(as_bags(*arrays), operands)
     results = list(map(Value.of, jaxprs.bind(eqn, arrays)))
     if cast and _is_cast(eqn):
         cast = Cast(cast.parameter, (*cast.dtypes, type_of_result(eqn).dtype))

@@ -13,6 +13,7 @@ from jax_aclnn._core.dtypes import exceeds, widened
 from jax_aclnn._ops.bag_primitives import bag_backward_p, membership
 from jax_aclnn._ops.edge_primitives import edge_reduce_p
 from jax_aclnn._ops.embedding_primitives import index_add_p
+from jax_aclnn._ops.feature_primitives import features_backward_p
 from jax_aclnn._sparse.autodiff.jaxprs import type_of_result
 from jax_aclnn._sparse.autodiff.values import Value
 from jax_aclnn._sparse.structure import Layout
@@ -23,20 +24,24 @@ def transposes_a_lookup(eqn: JaxprEqn) -> bool:
     if eqn.primitive is edge_reduce_p.primitive:
         return eqn.params["params"].reversed and eqn.params["params"].op == "aggregate"
     adds = eqn.primitive in (index_add_p.primitive, bag_backward_p.primitive)
-    return adds and eqn.params["params"].from_zeros
+    return eqn.primitive is features_backward_p.primitive or (
+        adds and eqn.params["params"].from_zeros
+    )
 
 
 def can_stay_sparse(eqn: JaxprEqn) -> bool:
     """For the transpose of a lookup."""
     shape = type_of_result(eqn).shape
     counts_rows = not exceeds(shape[0], jax.dtypes.canonicalize_dtype(int))
-    return eqn.params["params"].axis == 0 and len(shape) <= 2 and counts_rows
+    return getattr(eqn.params["params"], "axis", 0) == 0 and len(shape) <= 2 and counts_rows
 
 
 def terms_of_lookup(eqn: JaxprEqn, operands: list[Value]) -> Terms:
     """What the transpose of a lookup would add into zeros, with its ids checked."""
     table = type_of_result(eqn)
     values = [table, *(jnp.asarray(x.dense()) for x in operands[1:])]
+    if eqn.primitive is features_backward_p.primitive:
+        return Terms(**features_backward_p.terms(*features_backward_p.read(eqn, values)))
     extract = _from_rows if eqn.primitive is index_add_p.primitive else _from_bags
     with mesh_in_context(table.sharding.mesh):
         terms, layout = extract(eqn, values), Layout.of(table)

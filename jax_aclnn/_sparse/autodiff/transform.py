@@ -165,8 +165,8 @@ def _finished(cotangent: Value, strict: bool, name: str) -> Array | Terms:
     if strict and cotangent.looked_up:
         raise ValueError(
             f"grad: the table {name} is looked up, but its gradient would be dense, because of "
-            f"{_describe(cotangent.use)}. Apply that to the rows instead, or exempt the table with "
-            "False in a tree of booleans for strict."
+            f"{_describe(cotangent.use)}. Look up the rows first and apply that to them, or exempt "
+            "the table with False in a tree of booleans for strict."
         )
     return cotangent.dense()
 

@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from jax_aclnn._core.arrays import zeros_like
-from jax_aclnn._core.workarounds import scan_counts
+from jax_aclnn._core.workarounds import checkpoint_of, scan_counts
 from jax_aclnn._sparse.autodiff import jaxprs
 from jax_aclnn._sparse.autodiff.jaxprs import Program, type_of_result
 from jax_aclnn._sparse.autodiff.values import Part, Value
@@ -33,7 +33,7 @@ class Walk:
 
     def __call__(self, program: Program, args: Sequence[Value]) -> Values:
         def equation(eqn: JaxprEqn, operands: Values) -> Values:
-            nested = _NESTED.get(eqn.primitive.name)
+            nested = _checkpoint if checkpoint_of(eqn) else _NESTED.get(eqn.primitive.name)
             # Only the original equation knows how to lower a branch for each platform.
             if nested and not eqn.params.get("branches_platforms") and self.enters(eqn, operands):
                 return nested(self, eqn, operands)
@@ -52,19 +52,20 @@ def _call(run: Run, eqn: JaxprEqn, operands: Values) -> Values:
 
 
 def _checkpoint(run: Run, eqn: JaxprEqn, operands: Values) -> Values:
-    prevent_cse = bool(eqn.params.get("prevent_cse", True))
-    if not eqn.params.get("differentiated"):
+    params = checkpoint_of(eqn) or {}
+    prevent_cse = bool(params.get("prevent_cse", True))
+    if not params.get("differentiated"):
         body = jax.checkpoint(
-            lambda: [x.dense() for x in _call(run, eqn, operands)],
+            lambda: [x.dense() for x in run(params["jaxpr"], operands)],
             prevent_cse=prevent_cse,
-            policy=eqn.params["policy"],
+            policy=params["policy"],
         )
         return list(map(Value.of, body()))
     if prevent_cse:  # The body is inlined, so a barrier stops XLA from reusing the forward pass.
         arrays = {i: x.dense() for i, x in enumerate(operands) if x.parts is None}
         held = lax.optimization_barrier({i: x for i, x in arrays.items() if isinstance(x, Array)})
         operands = [x.holding(held[i]) if i in held else x for i, x in enumerate(operands)]
-    return _call(run, eqn, operands)
+    return run(params["jaxpr"], operands)
 
 
 def _shard_map(run: Run, eqn: JaxprEqn, operands: Values) -> Values:
@@ -217,7 +218,6 @@ def _cond(run: Run, eqn: JaxprEqn, operands: Values) -> Values:
 
 _NESTED: dict[str, Callable[[Run, JaxprEqn, Values], Values]] = {
     **dict.fromkeys(["jit", "closed_call", "eval_jaxpr"], _call),
-    **dict.fromkeys(["checkpoint", "remat2"], _checkpoint),
     "shard_map": _shard_map,
     "scan": _scan,
     "cond": _cond,

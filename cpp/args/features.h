@@ -1,0 +1,69 @@
+// The operands of the handlers that read a TableSet's features, checked.
+#pragma once
+
+#include <vector>
+
+#include "args/common.h"
+
+namespace jax_aclnn {
+
+// FEATURES: ids... offsets... weights..., as the user gave them. Every feature has ids, a ragged one
+// has offsets, and a weighted one has widened weights like its ids. The attribute "features" has a
+// line with the name of each, and "slots" has these words for each:
+//
+//   array first_row rows   which array holds its table, and where in that array
+//   pooling                "sum", "mean", "sqrtn" or "none"
+//   out_of_range           "raise", "ignore" or "wrap"
+//   form                   "dense", "ragged" or "weighted", which is ragged too
+//
+// Dense ids that are pooled are [bags, ...]. Ragged ids are [*lists, length], with offsets
+// [*lists, bags + 1]. Without pooling, each id is a bag, which is empty after the last offset.
+struct FeatureArg {
+  int64_t total_bags() const { return lists * bags; }
+
+  int64_t array, first_row, rows;
+  std::optional<Pooling> pooling;
+  bool raises, wraps;
+  Buffer ids;
+  std::optional<Buffer> offsets, weights;
+  int64_t lists, length, bags;  // Ids and bags in each list.
+};
+
+// tables... FEATURES -> pooled..., with a row for each bag of each feature. If the attribute "joined"
+// is 1, there is one result [bags, sum of widths], and it may be float32 for a half table. The
+// attribute "bits" has a word for each table, which is 0 unless it is quantized as in args/bag.h.
+struct PoolFeaturesArgs {
+  struct Source {
+    Buffer table;
+    int bits;
+    Dtype dtype;  // Of its values.
+    int64_t width;
+  };
+  struct Destination {
+    char* data;
+    Dtype dtype;
+    int64_t stride_bytes;
+  };
+
+  explicit PoolFeaturesArgs(const Call& call);
+
+  std::vector<FeatureArg> features;
+  std::vector<Source> sources;            // For each array.
+  std::vector<Destination> destinations;  // For each feature.
+  std::vector<Buffer> results;
+};
+
+// FEATURES -> ids sources scales?, each with an entry for every id of every feature in turn: the
+// TERMS of args/sparse.h. An id that is skipped becomes the attribute "bound". The attribute
+// "sources" has two words for each feature: the source of its first bag, and the step to the next.
+struct FeatureTermsArgs {
+  explicit FeatureTermsArgs(const Call& call);
+
+  std::vector<FeatureArg> features;
+  std::vector<int64_t> first_sources, source_steps;
+  int64_t bound;
+  Buffer ids, sources;
+  std::optional<Buffer> scales;
+};
+
+}  // namespace jax_aclnn

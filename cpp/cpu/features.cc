@@ -1,0 +1,233 @@
+// A TableSet's features, read from the user's own arrays: their pooled rows, and their gradient's terms.
+#include "args/features.h"
+
+#include <atomic>
+
+#include "cpu/bag_sums.h"
+#include "cpu/handlers.h"
+#include "host/memory.h"
+#include "host/offsets.h"
+
+namespace jax_aclnn::cpu {
+namespace {
+
+constexpr int64_t kMostBlockBags = 512;
+
+// Some bags of one list of one feature. Each is a task, so even one feature divides among threads.
+struct Block {
+  int64_t feature, list, first_bag, bags;
+};
+
+// The features, with the contents of their ids and offsets.
+class HostFeatures {
+ public:
+  // Throws for the first bad offset.
+  HostFeatures(const HostCall& call, const std::vector<FeatureArg>& features) : call_(call), features_(features) {
+    int64_t offsets = 0;
+    for (const FeatureArg& feature : features) {
+      const int64_t step = std::clamp<int64_t>(kListedRows * feature.bags / (feature.length + 1), 1, kMostBlockBags);
+      for (int64_t list = 0; list < feature.lists; ++list) {
+        for (int64_t bag = 0; bag < feature.bags; bag += step) {
+          blocks_.push_back({&feature - features.data(), list, bag, std::min(step, feature.bags - bag)});
+        }
+      }
+      work_ += feature.ids.size() + feature.total_bags();
+      offsets += feature.offsets ? feature.offsets->size() : 0;
+    }
+    std::atomic<bool> all_valid = true;
+    ParallelForEach(FewerWorkers(call.workers(), offsets / GrainFor(sizeof(int64_t))), features.size(), [&](int64_t i) {
+      if (FirstBadOffset(features[i]) >= 0) all_valid = false;
+    });
+    for (size_t i = 0; !all_valid && i < features.size(); ++i) {
+      if (const int64_t at = FirstBadOffset(features[i]); at >= 0) {
+        ThrowBadOffset(IdsOf(*features[i].offsets)[at], Place(i, *features[i].offsets, at), features[i].length);
+      }
+    }
+  }
+
+  // Calls body(block, its input, its bags) for each block, and raises for a bad id if one returns
+  // false. Each thread has its own copy of `body`. An id or a bag costs about `item_bytes`.
+  template <typename Body>
+  void ForBlocks(int64_t item_bytes, const Body& body) const {
+    std::atomic<bool> all_valid = true;
+    const int64_t count = blocks_.size();
+    ParallelFor(call_.workers(), count, GrainFor(work_ * item_bytes / (count + 1)), [&](int64_t i, int64_t end) {
+      Body own = body;
+      BagRun::Bag bags[kMostBlockBags];
+      for (; i < end; ++i) {
+        const Block& block = blocks_[i];
+        const FeatureArg& feature = features_[block.feature];
+        Describe(block, bags);
+        if (!own(block, InputOf(feature), std::span(bags, block.bags)) && feature.raises) all_valid = false;
+      }
+    });
+    if (!all_valid) ThrowForBadId();
+  }
+
+ private:
+  static BagInput InputOf(const FeatureArg& feature) {
+    return {.ids = IdsOf(feature.ids),
+            .bound = feature.rows,
+            .wraps = feature.wraps,
+            .is_unsigned = feature.ids.dtype == Dtype::kUint32 || feature.ids.dtype == Dtype::kUint64,
+            .weights = feature.weights ? feature.weights->data : nullptr,
+            .pooling = feature.pooling.value_or(Pooling::kSum)};
+  }
+
+  static int64_t OffsetsPerList(const FeatureArg& feature) { return feature.offsets->dims[feature.offsets->rank - 1]; }
+
+  // How many of a list's ids come before its padding.
+  static int64_t UsedLength(const FeatureArg& feature, int64_t list) {
+    return feature.offsets ? IdsOf(*feature.offsets)[(list + 1) * OffsetsPerList(feature) - 1] : feature.length;
+  }
+
+  // Or -1.
+  static int64_t FirstBadOffset(const FeatureArg& feature) {
+    if (!feature.offsets) return -1;
+    return IdsOf(*feature.offsets).Visit([&](const auto* offsets) {
+      const int64_t count = OffsetsPerList(feature);
+      for (int64_t first = 0; first < feature.lists * count; first += count) {
+        if (offsets[first] != 0) return first;
+        for (int64_t i = first + 1; i < first + count; ++i) {
+          if (offsets[i] < offsets[i - 1] || offsets[i] > feature.length) return i;
+        }
+      }
+      return int64_t{-1};
+    });
+  }
+
+  void Describe(const Block& block, BagRun::Bag* bags) const {
+    const FeatureArg& feature = features_[block.feature];
+    const int64_t base = block.list * feature.length, first = block.first_bag;
+    const auto fill = [&](const auto& start) {
+      for (int64_t i = 0; i < block.bags; ++i) bags[i] = {base, base + start(first + i), base + start(first + i + 1)};
+    };
+    if (feature.offsets && feature.pooling) {
+      const Ids offsets = IdsOf(*feature.offsets) + block.list * OffsetsPerList(feature);
+      return fill([=](int64_t bag) { return offsets[bag]; });
+    }
+    const int64_t size = feature.length / feature.bags, used = UsedLength(feature, block.list);
+    fill([=](int64_t bag) { return std::min(bag * size, used); });
+  }
+
+  std::string Place(int64_t feature, const Buffer& buffer, int64_t position) const {
+    return DescribePosition(buffer, position, 0) + OfFeature(call_.Text("features"), feature);
+  }
+
+  void ThrowForBadId() const {
+    for (const FeatureArg& feature : features_) {
+      for (int64_t list = 0; feature.raises && list < feature.lists; ++list) {
+        for (int64_t k = list * feature.length, end = k + UsedLength(feature, list); k < end; ++k) {
+          if (InRange(IdsOf(feature.ids)[k], feature.rows)) continue;
+          ThrowOutOfRange(feature.ids, k, Place(&feature - features_.data(), feature.ids, k), feature.rows);
+        }
+      }
+    }
+  }
+
+  const HostCall& call_;
+  const std::vector<FeatureArg>& features_;
+  std::vector<Block> blocks_;
+  int64_t work_ = 0;
+};
+
+class BlockPooler {
+ public:
+  explicit BlockPooler(const PoolFeaturesArgs& op) : op_(op) {}
+
+  bool operator()(const Block& block, const BagInput& input, std::span<const BagRun::Bag> bags) {
+    const FeatureArg& feature = op_.features[block.feature];
+    const auto& source = op_.sources[feature.array];
+    const auto& to = op_.destinations[block.feature];
+    const int64_t row_bytes = source.table.dims[1] * source.table.element_bytes();
+    char* const pooled = to.data + (block.list * feature.bags + block.first_bag) * to.stride_bytes;
+    // A half row is rounded before it joins wider ones, as it would be if it were looked up alone.
+    const bool widens = to.dtype != source.dtype;
+    const Scratch<> halves(widens ? block.bags * row_bytes : 0);
+    const RunSums job = {.dtype = source.dtype,
+                         .bits = source.bits,
+                         .table = source.table.data + feature.first_row * row_bytes,
+                         .row_bytes = row_bytes,
+                         .is_cached = feature.rows * row_bytes <= kCachedTableBytes,
+                         .pooled = widens ? halves.get() : pooled,
+                         .pooled_stride_bytes = widens ? row_bytes : to.stride_bytes};
+    const bool all_valid = source.dtype == Dtype::kFloat64 ? doubles_.Sum(input, bags, job) : floats_.Sum(input, bags, job);
+    for (int64_t i = 0; widens && i < block.bags; ++i) {
+      ActiveKernels().widen(source.dtype, reinterpret_cast<float*>(pooled + i * to.stride_bytes), &halves[i * row_bytes], source.width);
+    }
+    return all_valid;
+  }
+
+ private:
+  const PoolFeaturesArgs& op_;
+  BagSums<float> floats_;
+  BagSums<double> doubles_;
+};
+
+template <typename Id, typename Real>
+void WriteTerms(const HostFeatures& features, const FeatureTermsArgs& op) {
+  std::vector<int64_t> firsts = {0};  // Of each feature, among all the ids.
+  for (const FeatureArg& feature : op.features) firsts.push_back(firsts.back() + feature.ids.size());
+  const auto write = [&, sums = BagSums<Real>()](const Block& block, const BagInput& input, std::span<const BagRun::Bag> bags) mutable {
+    const FeatureArg& feature = op.features[block.feature];
+    const bool all_valid = sums.List(input, bags);
+    const RunLists<Real>& lists = sums.lists;
+    Id* const ids = reinterpret_cast<Id*>(op.ids.data) + firsts[block.feature];
+    Id* const sources = reinterpret_cast<Id*>(op.sources.data) + firsts[block.feature];
+    Real* const scales = op.scales ? reinterpret_cast<Real*>(op.scales->data) + firsts[block.feature] : nullptr;
+    const int64_t step = op.source_steps[block.feature], first_row = feature.first_row;
+    Id source = op.first_sources[block.feature] + (block.list * feature.bags + block.first_bag) * step;
+    const auto skip = [&](int64_t k) {
+      ids[k] = op.bound;
+      sources[k] = 0;
+      if (scales) scales[k] = 0;
+    };
+    for (int64_t b = 0, listed = 0; b < block.bags; ++b, source += step) {
+      const Real share = input.pooling == Pooling::kSum ? 1 : 1 / lists.divisors[b];
+      for (int64_t k = bags[b].begin, end = bags[b].end; k < end; ++k) {
+        if (!all_valid && !InRange(RowOf(input, input.ids[k]), input.bound)) {
+          skip(k);
+          continue;
+        }
+        ids[k] = first_row + lists.rows[listed];
+        sources[k] = source;
+        if (scales) scales[k] = input.weights ? share * lists.weights[listed] : share;
+        ++listed;
+      }
+    }
+    if (block.first_bag + block.bags == feature.bags) {
+      for (int64_t k = bags.back().end; k < (block.list + 1) * feature.length; ++k) skip(k);
+    }
+    return all_valid;
+  };
+  features.ForBlocks(4 * sizeof(int64_t), write);
+  for (size_t i = 0; i < op.features.size(); ++i) {  // An empty batch has no block, but may have padding.
+    for (int64_t k = firsts[i]; op.features[i].bags == 0 && k < firsts[i + 1]; ++k) {
+      reinterpret_cast<Id*>(op.ids.data)[k] = op.bound;
+      reinterpret_cast<Id*>(op.sources.data)[k] = 0;
+      if (op.scales) reinterpret_cast<Real*>(op.scales->data)[k] = 0;
+    }
+  }
+}
+
+}  // namespace
+
+void PoolFeatures(const HostCall& call) {
+  const PoolFeaturesArgs op(call);
+  const HostFeatures features(call, op.features);
+  int64_t row_bytes = kCacheLineBytes;
+  for (const auto& source : op.sources) row_bytes = std::max(row_bytes, source.width * SizeOf(source.dtype));
+  for (const Buffer& result : op.results) PrepareResult(result);
+  features.ForBlocks(row_bytes, BlockPooler(op));
+}
+
+void FeatureTerms(const HostCall& call) {
+  const FeatureTermsArgs op(call);
+  const HostFeatures features(call, op.features);
+  WithReal(op.scales ? op.scales->dtype : Dtype::kFloat32, [&](auto zero) {
+    using Real = decltype(zero);
+    op.ids.element_bytes() == 8 ? WriteTerms<uint64_t, Real>(features, op) : WriteTerms<uint32_t, Real>(features, op);
+  });
+}
+
+}  // namespace jax_aclnn::cpu
