@@ -1,13 +1,10 @@
-// The reductions of single elements, other than sums.
+// The reductions of single elements, other than sums. Only gather.cc includes this.
 #pragma once
 
 #include "cpu/kernels/numbers.h"
 
 namespace jax_aclnn {
 namespace {
-
-// Combines values[i] into table[offsets[i]], in order of i.
-using Combiner = void (*)(void* table, const uint32_t* offsets, const void* values, int64_t count);
 
 template <int kBytes>
 struct Element {
@@ -80,24 +77,10 @@ void CombineEach(void* table, const uint32_t* offsets, const void* values, int64
   }
 }
 
-// Null for a sum. args/gather.h says which dtypes each of the others takes.
-Combiner CombinerFor(Reduction reduction, Dtype dtype) {
-  if (reduction == Reduction::kSum) return nullptr;
-  const auto later = [](auto tag) -> Combiner {
-    return CombineEach<TYPE_OF(tag), Later<TYPE_OF(tag)>>;
-  };
-  const auto product = [](auto tag) -> Combiner {
-    return CombineEach<TYPE_OF(tag), Product<TYPE_OF(tag)>>;
-  };
-  if (reduction == Reduction::kLast) return WithElement(dtype, later);
-  if (dtype == Dtype::kComplex64) return product(Tag<Complex<float>>{});
-  if (dtype == Dtype::kComplex128) return product(Tag<Complex<double>>{});
-  if (reduction == Reduction::kProduct) return WithSummand(dtype, product);
-  return WithOrdered(dtype, [&](auto tag) -> Combiner {
-    using T = TYPE_OF(tag);
-    if (reduction == Reduction::kMax) return CombineEach<T, Extreme<true, T>>;
-    return CombineEach<T, Extreme<false, T>>;
-  });
+template <typename T>
+Combiner ExtremeCombiner(Reduction reduction) {
+  if (reduction == Reduction::kMax) return CombineEach<T, Extreme<true, T>>;
+  return CombineEach<T, Extreme<false, T>>;
 }
 
 template <bool kIsMax, typename T, typename Id>
@@ -116,14 +99,37 @@ bool ExtremeOfColumnOf(const ColumnExtreme job, const Id* ids) {
   return all_valid;
 }
 
-bool ExtremeOfColumn(const ColumnExtreme& job) {
-  return WithOrdered(job.dtype, [&](auto tag) {
-    return job.ids.Visit([&](const auto* ids) {
-      return job.reduction == Reduction::kMax ? ExtremeOfColumnOf<true, TYPE_OF(tag)>(job, ids)
-                                              : ExtremeOfColumnOf<false, TYPE_OF(tag)>(job, ids);
-    });
+template <typename T>
+bool ExtremeOfColumnAs(const ColumnExtreme& job) {
+  return job.ids.Visit([&](const auto* ids) {
+    return job.reduction == Reduction::kMax ? ExtremeOfColumnOf<true, T>(job, ids)
+                                            : ExtremeOfColumnOf<false, T>(job, ids);
   });
 }
 
 }  // namespace
+
+#if !defined(__AVX2__)
+
+// args/gather.h says which dtypes each reduction takes.
+Combiner baseline::CombinerFor(Reduction reduction, Dtype dtype) {
+  const auto later = [](auto tag) -> Combiner {
+    return CombineEach<TYPE_OF(tag), Later<TYPE_OF(tag)>>;
+  };
+  const auto product = [](auto tag) -> Combiner {
+    return CombineEach<TYPE_OF(tag), Product<TYPE_OF(tag)>>;
+  };
+  if (reduction == Reduction::kLast) return WithElement(dtype, later);
+  if (dtype == Dtype::kComplex64) return product(Tag<Complex<float>>{});
+  if (dtype == Dtype::kComplex128) return product(Tag<Complex<double>>{});
+  if (reduction == Reduction::kProduct) return WithSummand(dtype, product);
+  return WithOrdered(dtype, [&](auto tag) { return ExtremeCombiner<TYPE_OF(tag)>(reduction); });
+}
+
+bool baseline::ExtremeOfColumn(const ColumnExtreme& job) {
+  return WithOrdered(job.dtype, [&](auto tag) { return ExtremeOfColumnAs<TYPE_OF(tag)>(job); });
+}
+
+#endif
+
 }  // namespace jax_aclnn

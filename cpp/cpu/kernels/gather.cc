@@ -25,11 +25,6 @@ struct Adding {
   static INLINE void Skip(const void*) {}
 };
 
-// Leaves its visits to a Combiner, so that the walk is compiled once for all of those.
-struct Combining {
-  static INLINE void Skip(const void*) {}
-};
-
 // Enough visits to spread the cost of starting a loop, and few enough that the processor overlaps
 // the reads of one block's ids with the visits of the one before.
 constexpr int64_t kMostVisits = 128;
@@ -38,12 +33,37 @@ constexpr int64_t kPace = 16;
 // Rows of a tile lie too far apart for the hardware prefetcher, which also stops at each page.
 constexpr int64_t kTileRowsAhead = 16, kVisitsAhead = 512;
 
+// What to fetch before every kPace visits. In one burst, the prefetches would stall the visits.
+struct Pace {
+  INLINE void operator()(int64_t i, int64_t value_bytes) const {
+    Prefetch(ids + i * id_bytes);
+    if (__builtin_expect(id_bytes == 8, false)) Prefetch(ids + i * id_bytes + kCacheLineBytes);
+    if (__builtin_expect(values != 0, true)) Prefetch(values + i * value_bytes);
+    if (next_table) Prefetch(next_table + i * value_bytes);
+  }
+
+  int64_t id_bytes;
+  uintptr_t ids, values, next_table;  // Zero leaves out either of the last two.
+};
+
+// Calls body(i, visits) so as to cover [0, count).
+template <typename Body>
+INLINE void ForPaces(int64_t count, const Pace pace, int64_t value_bytes, const Body& body) {
+  int64_t i = 0;
+  for (; i + kPace <= count; i += kPace) {
+    pace(i, value_bytes);
+    body(i, Constant<kPace>{});
+  }
+  if (i < count) pace(i, value_bytes);
+  pace(count - 1, value_bytes);  // A run that starts inside a cache line can end in one more.
+  if (i < count) body(i, count - i);
+}
+
 // The shape of a run of visits whose ids and values are neighbours in memory: part of a row, or
 // several short rows, or several short lines.
 class Block {
  public:
-  Block(const ElementBox& box, int64_t stride)
-      : bound_(box.bound), stride_(stride), combine_(CombinerFor(box.reduction, box.dtype)) {
+  Block(const ElementBox& box, int64_t stride) : bound_(box.bound), stride_(stride) {
     const auto follow = [](ElementBox::Strides step, int64_t size) {
       return size <= kMostVisits && step.ids == size && step.values == size;
     };
@@ -58,7 +78,7 @@ class Block {
     }
     offsets_fit_ = fits(lines) && bound_ <= INT32_MAX;
     const int64_t row_bytes = box.columns * SizeOf(box.dtype);
-    uncached_ = bound_ * row_bytes > 4 * kCachedTableBytes;
+    uncached = bound_ * row_bytes > 4 * kCachedTableBytes;
     uint32_t* base = bases_;
     for (int64_t line = 0; line < lines; ++line) {
       for (int64_t row = 0; row < rows; ++row) {
@@ -68,122 +88,150 @@ class Block {
   }
 
   // Checks and scales the ids with vectors, which leaves each visit without a branch. That is as
-  // fast as a gather instruction, and serves sums and elements of any size too. Calls pace(i)
-  // before every kPace visits, for prefetches, which would stall the visits if they came in one
-  // burst.
-  template <typename Direction, typename Cell, typename Id, typename Value, typename Pace>
-  INLINE bool Visit(Cell* table, const Id* ids, Value* values, int64_t count,
-                    const Pace& pace) const {
+  // fast as a gather instruction, and serves sums and elements of any size too. If this returns
+  // false, VisitEach() must serve.
+  template <typename Id>
+  INLINE bool FindOffsets(const Id* ids, int64_t count, uint32_t* __restrict offsets) const {
     using Unsigned = std::make_unsigned_t<Id>;
-    const Unsigned bound = bound_;
     const uint32_t stride = stride_;
-    alignas(kCacheLineBytes) uint32_t offsets[kMostVisits];
     Unsigned largest = 0;
     for (int64_t i = 0; i < count; ++i) {
       const Unsigned id = ids[i];
       largest = id > largest ? id : largest;
       offsets[i] = static_cast<uint32_t>(id) * stride + bases_[i];
     }
-    if (largest >= bound || !offsets_fit_) return VisitEach<Direction>(table, ids, values, count);
-    if (uncached_) {
-      for (int64_t i = 0; i < count; ++i) Prefetch(AddressOfRow(table, offsets[i], sizeof(Cell)));
-    }
-    int64_t i = 0;
-    for (; i + kPace <= count; i += kPace) {
-      pace(i);
-      VisitRun<Direction>(table, offsets + i, values + i, Constant<kPace>{});
-    }
-    if (i < count) pace(i);
-    pace(count - 1);  // A run that starts inside a cache line can end in one more.
-    VisitRun<Direction>(table, offsets + i, values + i, count - i);
-    return true;
+    return largest < static_cast<Unsigned>(bound_) && offsets_fit_;
   }
 
-  int64_t lines = 1, rows = 1, columns;
-
- private:
-  template <typename Direction, typename Cell, typename Value, typename Count>
-  INLINE void VisitRun(Cell* table, const uint32_t* offsets, Value* values, Count count) const {
-    const auto visit = [&](int64_t i) INLINE_LAMBDA {
-      if constexpr (!std::is_same_v<Direction, Combining>) {
-        Direction::Visit(table + offsets[i], values + i);
-        KeepScalar();
-      }
-    };
-    if constexpr (std::is_same_v<Direction, Combining>) {
-      combine_(table, offsets, values, count);
-    } else if constexpr (std::is_integral_v<Count>) {
-      for (int64_t i = 0; i < count; ++i) visit(i);
-    } else {
-#pragma GCC unroll 16
-      for (int64_t i = 0; i < kPace; ++i) visit(i);
-    }
-  }
-
-  template <typename Direction, typename Cell, typename Id, typename Value>
-  [[gnu::noinline]] bool VisitEach(Cell* table, const Id* ids, Value* values, int64_t count) const {
+  // Calls visit(offset of the cell, i), or else skip(i).
+  template <typename Visit, typename Skip>
+  INLINE bool VisitEach(Ids ids, int64_t count, const Visit& visit, const Skip& skip) const {
+    const int64_t bound = bound_, stride = stride_;
     bool all_valid = true;
     for (int64_t i = 0; i < count; ++i) {
-      if (InRange(ids[i], bound_)) {
-        VisitRun<Direction>(table + ids[i] * stride_, bases_ + i, values + i, 1);
+      if (const int64_t id = ids[i]; InRange(id, bound)) {
+        visit(id * stride + bases_[i], i);
       } else {
-        Direction::Skip(values + i);
+        skip(i);
         all_valid = false;
       }
     }
     return all_valid;
   }
 
+  int64_t lines = 1, rows = 1, columns;
+  bool uncached;  // Far too large for the second-level cache, so that most visits would miss it.
+
+ private:
   alignas(kCacheLineBytes) uint32_t bases_[kMostVisits];  // Each visit's cell, if its id were 0.
   int64_t bound_, stride_;
-  Combiner combine_;
   bool offsets_fit_;
-  bool uncached_;  // Far too large for the second-level cache, so that most visits would miss it.
 };
 
-template <typename To, typename From>
-INLINE void CopyCells(To* to, const From* from, int64_t count) {
-  if constexpr (std::is_same_v<To, From>) {
-    __builtin_memcpy(to, from, count * sizeof(To));
-  } else {
-    Convert(to, from, count);
-  }
+// All that depends on the dtype and the direction, so that the walk is compiled once.
+struct Visitor {
+  int64_t cell_bytes;
+  void (*visit)(const Visitor&, char* cells, const uint32_t* offsets, char* values, int64_t count,
+                const Pace&);
+  bool (*visit_each)(const Visitor&, const Block&, char* cells, Ids, char* values, int64_t count);
+  // Between a line's table and its packed copy.
+  void (*pack)(char* to, const char* from, int64_t count) = nullptr;
+  void (*unpack)(char* to, const char* from, int64_t count) = nullptr;
+  Combiner combine = nullptr;
+};
+
+template <typename Direction, typename Cell, typename T>
+void VisitAll(const Visitor&, char* cells, const uint32_t* offsets, char* values, int64_t count,
+              const Pace& pace) {
+  ForPaces(count, pace, sizeof(T), [&](int64_t first, auto visits) INLINE_LAMBDA {
+    const auto visit = [&](int64_t i) INLINE_LAMBDA {
+      Direction::Visit(reinterpret_cast<Cell*>(cells) + offsets[first + i],
+                       reinterpret_cast<T*>(values) + first + i);
+      KeepScalar();
+    };
+    if constexpr (std::is_integral_v<decltype(visits)>) {
+      for (int64_t i = 0; i < visits; ++i) visit(i);
+    } else {
+#pragma GCC unroll 16
+      for (int64_t i = 0; i < kPace; ++i) visit(i);
+    }
+  });
 }
 
-// Copies a line's table, `strided`, to or from its packed copy.
-template <bool kPacks, typename Cell, typename T>
-[[gnu::noinline]] void CopyTable(const ElementBox& box, T* strided, Cell* packed) {
+template <typename Direction, typename Cell, typename T>
+bool VisitValid(const Visitor&, const Block& block, char* cells, Ids ids, char* bytes,
+                int64_t count) {
+  T* const values = reinterpret_cast<T*>(bytes);
+  return block.VisitEach(
+      ids, count,
+      [&](int64_t offset, int64_t i)
+          INLINE_LAMBDA { Direction::Visit(reinterpret_cast<Cell*>(cells) + offset, values + i); },
+      [&](int64_t i) INLINE_LAMBDA { Direction::Skip(values + i); });
+}
+
+void CombineAll(const Visitor& visitor, char* cells, const uint32_t* offsets, char* values,
+                int64_t count, const Pace& pace) {
+  const int64_t size = visitor.cell_bytes;
+  ForPaces(count, pace, size, [&](int64_t i, int64_t visits) INLINE_LAMBDA {
+    visitor.combine(cells, offsets + i, values + i * size, visits);
+  });
+}
+
+bool CombineValid(const Visitor& visitor, const Block& block, char* cells, Ids ids, char* values,
+                  int64_t count) {
+  const int64_t size = visitor.cell_bytes;
+  const uint32_t zero = 0;
+  return block.VisitEach(
+      ids, count,
+      [&](int64_t offset, int64_t i)
+          INLINE_LAMBDA { visitor.combine(cells + offset * size, &zero, values + i * size, 1); },
+      [](int64_t) {});
+}
+
+template <typename To, typename From>
+void ConvertCells(char* to, const char* from, int64_t count) {
+  Convert(reinterpret_cast<To*>(to), reinterpret_cast<const From*>(from), count);
+}
+
+// Copies a line's table to its packed copy, or else from it.
+[[gnu::noinline]] void CopyTable(const ElementBox& box, const Visitor& visitor, bool packs,
+                                 char* to, const char* from) {
   const bool is_packed = box.strides.table == box.columns;
   const int64_t rows = is_packed ? 1 : box.bound, size = box.bound / rows * box.columns;
-  const RowPrefetcher prefetch(strided, box.strides.table * sizeof(T), size * sizeof(T));
-  for (int64_t row = 0; row < rows; ++row, packed += size) {
+  const int64_t strided_step = box.strides.table * SizeOf(box.dtype),
+                packed_step = size * visitor.cell_bytes;
+  const int64_t to_step = packs ? packed_step : strided_step,
+                from_step = packs ? strided_step : packed_step;
+  const auto convert = packs ? visitor.pack : visitor.unpack;
+  const RowPrefetcher prefetch(packs ? from : to, strided_step, size * SizeOf(box.dtype));
+  for (int64_t row = 0; row < rows; ++row) {
     if (!is_packed) prefetch(row + kTileRowsAhead);
-    T* const cells = strided + row * box.strides.table;
-    if constexpr (kPacks) {
-      CopyCells(packed, cells, size);
+    if (convert) {
+      convert(to + row * to_step, from + row * from_step, size);
     } else {
-      CopyCells(cells, packed, size);
+      __builtin_memcpy(to + row * to_step, from + row * from_step, packed_step);
     }
   }
 }
 
 // Streaming stores that leave cache lines partly written are very slow.
-template <typename T>
 INLINE bool FillsCacheLines(const ElementBox& box, const Block& block) {
   const int64_t steps = (block.lines * block.rows * block.columns) |
                         (block.rows == 1 ? box.strides.values : 0) |
                         (block.lines == 1 ? box.line_strides.values : 0);
-  return (reinterpret_cast<uintptr_t>(box.values) | (steps * sizeof(T))) % kCacheLineBytes == 0;
+  return (reinterpret_cast<uintptr_t>(box.values) | (steps * SizeOf(box.dtype))) %
+             kCacheLineBytes ==
+         0;
 }
 
-template <typename Direction, typename T, typename Cell, typename Id>
-bool VisitBox(const ElementBox box, const Id* box_ids) {
-  constexpr bool kReads = std::is_same_v<Direction, Reading>;
-  Cell* const staging = reinterpret_cast<Cell*>(box.staging);
+template <typename Id>
+bool VisitBoxBy(const ElementBox box, const Visitor& visitor, bool reads, const Id* box_ids) {
+  const int64_t size = SizeOf(box.dtype);
+  char* const staging = box.staging;
   const Block block(box, staging ? box.columns : box.strides.table);
   const bool is_tile = box.strides.values > box.columns;
   const int64_t ahead = is_tile ? kTileRowsAhead * box.strides.values : kVisitsAhead;
-  const bool stream = kReads && box.stream && FillsCacheLines<T>(box, block);
+  const bool stream = reads && box.stream && FillsCacheLines(box, block);
   // Random visits defeat the hardware prefetcher, so each block fetches as many cells of the next
   // line's table. That pays if the visits would touch most of it, and not much else.
   const bool fetch_next = box.strides.table == box.columns && box.line_strides.table != 0 &&
@@ -191,58 +239,83 @@ bool VisitBox(const ElementBox box, const Id* box_ids) {
                           block.lines == 1 && box.initial;
   bool all_valid = true;
   for (int64_t line = 0; line < box.lines; line += block.lines) {
-    T* const table = reinterpret_cast<T*>(box.table) + line * box.line_strides.table;
-    const T* const initial =
-        box.initial ? reinterpret_cast<const T*>(box.initial) + line * box.line_strides.table
-                    : nullptr;
-    if (staging && initial) CopyTable<true>(box, initial, staging);
-    if (staging && !initial) ZeroBytes(box.staging, box.bound * box.columns * sizeof(Cell));
-    Cell* const cells = staging ? staging : reinterpret_cast<Cell*>(table);
-    uintptr_t next = AddressOfRow(initial, box.line_strides.table, sizeof(T));
+    const int64_t line_offset = line * box.line_strides.table * size;
+    char* const table = box.table + line_offset;
+    const char* const initial = box.initial ? box.initial + line_offset : nullptr;
+    if (staging && initial) CopyTable(box, visitor, true, staging, initial);
+    if (staging && !initial) ZeroBytes(staging, box.bound * box.columns * visitor.cell_bytes);
+    uintptr_t next = AddressOfRow(initial, box.line_strides.table, size);
     for (int64_t k = 0; k < box.count; k += block.rows) {
       for (int64_t column = 0; column < box.columns; column += block.columns) {
         const Id* const ids = box_ids + line * box.line_strides.ids + k * box.strides.ids + column;
-        T* const values = reinterpret_cast<T*>(box.values) + line * box.line_strides.values +
-                          k * box.strides.values + column;
+        char* const values =
+            box.values + (line * box.line_strides.values + k * box.strides.values + column) * size;
+        char* const cells = (staging ? staging : table) + column * visitor.cell_bytes;
         const int64_t count = Min(block.lines, box.lines - line) * Min(block.rows, box.count - k) *
                               Min(block.columns, box.columns - column);
-        const int64_t bytes = count * sizeof(T);
-        const auto pace = [&](int64_t i) INLINE_LAMBDA {
-          Prefetch(AddressOfRow(ids, ahead + i, sizeof(Id)));
-          if (sizeof(Id) == 8) Prefetch(AddressOfRow(ids, ahead + i + kPace / 2, sizeof(Id)));
-          if (!stream) Prefetch(AddressOfRow(values, ahead + i, sizeof(T)));
-          if (fetch_next) Prefetch(next + i * sizeof(T));
-        };
-        alignas(kCacheLineBytes) T gathered[kMostVisits];
-        all_valid &=
-            block.Visit<Direction>(cells + column, ids, stream ? gathered : values, count, pace);
-        next += bytes;
-        if (stream) StreamBytes(Bytes(values), Bytes(gathered), bytes);
+        alignas(kCacheLineBytes) char gathered[kMostVisits * sizeof(Complex<double>)];
+        alignas(kCacheLineBytes) uint32_t offsets[kMostVisits];
+        char* const visited = stream ? gathered : values;
+        if (block.FindOffsets(ids, count, offsets)) {
+          for (int64_t i = 0; block.uncached && i < count; ++i) {
+            Prefetch(AddressOfRow(cells, offsets[i], visitor.cell_bytes));
+          }
+          const Pace pace = {sizeof(Id), AddressOfRow(ids, ahead, sizeof(Id)),
+                             stream ? 0 : AddressOfRow(values, ahead, size), fetch_next ? next : 0};
+          visitor.visit(visitor, cells, offsets, visited, count, pace);
+        } else {
+          all_valid &=
+              visitor.visit_each(visitor, block, cells, {ids, sizeof(Id) == 8}, visited, count);
+        }
+        next += count * size;
+        if (stream) StreamBytes(values, gathered, count * size);
       }
     }
-    if (staging && !kReads) CopyTable<false>(box, table, staging);
+    if (staging && !reads) CopyTable(box, visitor, false, table, staging);
   }
   if (stream) FinishStreaming();
   return all_valid;
 }
 
-template <typename Direction>
-bool VisitElements(const ElementBox& box) {
-  return WithElement(box.dtype, [&](auto tag) {
-    using T = TYPE_OF(tag);
-    return box.ids.Visit([&](const auto* ids) { return VisitBox<Direction, T, T>(box, ids); });
-  });
+[[gnu::noinline]] bool VisitBox(const ElementBox& box, const Visitor& visitor, bool reads = false) {
+  return box.ids.Visit([&](const auto* ids) { return VisitBoxBy(box, visitor, reads, ids); });
 }
 
-bool Gather(const ElementBox& box) { return VisitElements<Reading>(box); }
-bool ScatterBox(const ElementBox& box) { return VisitElements<Combining>(box); }
+template <typename Direction, typename Cell, typename T>
+INLINE Visitor VisitorOf() {
+  Visitor visitor = {sizeof(Cell), VisitAll<Direction, Cell, T>, VisitValid<Direction, Cell, T>};
+  if constexpr (kIsHalf<T>) {
+    visitor.pack = ConvertCells<Cell, T>;
+    visitor.unpack = ConvertCells<T, Cell>;
+  }
+  return visitor;
+}
+
+bool Gather(const ElementBox& box) {
+  const auto reader = [](auto tag) { return VisitorOf<Reading, TYPE_OF(tag), TYPE_OF(tag)>(); };
+  return VisitBox(box, WithElement(box.dtype, reader), /*reads=*/true);
+}
 
 bool ScatterAdd(const ElementBox& box) {
-  return WithSummand(box.dtype, [&](auto tag) {
+  const auto adder = [](auto tag) {
     using T = TYPE_OF(tag);
-    using Cell = std::conditional_t<kIsHalf<T>, float, T>;
-    return box.ids.Visit([&](const auto* ids) { return VisitBox<Adding, T, Cell>(box, ids); });
-  });
+    return VisitorOf<Adding, std::conditional_t<kIsHalf<T>, float, T>, T>();
+  };
+  return VisitBox(box, WithSummand(box.dtype, adder));
+}
+
+bool ScatterBox(const ElementBox& box) {
+  const bool compares = box.reduction == Reduction::kMax || box.reduction == Reduction::kMin;
+  Visitor visitor = {SizeOf(box.dtype), CombineAll, CombineValid};
+  visitor.combine = compares && box.dtype == Dtype::kFloat16
+                        ? ExtremeCombiner<Float16>(box.reduction)
+                        : baseline::CombinerFor(box.reduction, box.dtype);
+  return VisitBox(box, visitor);
+}
+
+bool ReduceColumn(const ColumnExtreme& job) {
+  return job.dtype == Dtype::kFloat16 ? ExtremeOfColumnAs<Float16>(job)
+                                      : baseline::ExtremeOfColumn(job);
 }
 
 }  // namespace
@@ -251,7 +324,7 @@ void KERNEL_LEVEL::ListGather(Kernels& kernels) {
   kernels.gather = Gather;
   kernels.scatter_add = ScatterAdd;
   kernels.scatter = ScatterBox;
-  kernels.column_extreme = ExtremeOfColumn;
+  kernels.column_extreme = ReduceColumn;
 }
 
 }  // namespace jax_aclnn

@@ -6,7 +6,7 @@ namespace jax_aclnn {
 namespace {
 
 template <typename T, typename Id, typename Columns>
-bool AddRowsOf(const RowAdd job, const Id* ids, const Columns columns) {
+[[gnu::noinline]] bool AddRowsOf(const RowAdd job, const Id* ids, const Columns columns) {
   const int64_t width = job.terms.width;
   Wide<T>* const table = reinterpret_cast<Wide<T>*>(job.table) + job.first_column;
   const T* const rows = reinterpret_cast<const T*>(job.terms.rows) + job.first_column;
@@ -15,27 +15,45 @@ bool AddRowsOf(const RowAdd job, const Id* ids, const Columns columns) {
   const bool cached = job.bound * width * int64_t{sizeof(Wide<T>)} <= kCachedTableBytes;
   const int64_t fetched = cached ? 0 : job.count - ahead;
   bool all_valid = true;
-  for (int64_t k = 0; k < job.count; ++k) {
-    if (k < fetched) prefetch(ids[k + ahead]);
+  const auto add = [&](int64_t k) INLINE_LAMBDA {
     if (__builtin_expect(InRange(ids[k], job.bound), true)) {
       AddRow(table + ids[k] * width, rows + k * width, columns);
     } else {
       all_valid = false;
     }
+  };
+  int64_t k = 0;
+  // The branches of the second loop would be much of the work of a short row.
+  if (!std::is_integral_v<Columns> && cached) {
+    for (; k + 1 < job.count; k += 2) add(k), add(k + 1);
+  }
+  for (; k < job.count; ++k) {
+    if (k < fetched) prefetch(ids[k + ahead]);
+    add(k);
   }
   return all_valid;
 }
 
+// On a row shorter than any vector, the loop over it would cost more than its sums.
+constexpr int64_t kMostShortColumns = 3;
+
+template <typename T>
+bool AddShortRowsOf(const RowAdd& job) {
+  return job.ids.Visit([&](const auto* ids) {
+    if (job.columns == 1) return AddRowsOf<T>(job, ids, Constant<1>{});
+    if (job.columns == 2) return AddRowsOf<T>(job, ids, Constant<2>{});
+    return AddRowsOf<T>(job, ids, Constant<kMostShortColumns>{});
+  });
+}
+
 bool AddRows(const RowAdd& job) {
+  if (0 < job.columns && job.columns <= kMostShortColumns) {
+    return job.terms.dtype == Dtype::kFloat16 ? AddShortRowsOf<Float16>(job)
+                                              : baseline::AddShortRows(job);
+  }
   return WithSummand(job.terms.dtype, [&](auto tag) {
-    return job.ids.Visit([&](const auto* ids) {
-      using T = TYPE_OF(tag);
-      // On a row shorter than any vector, the loop over it would cost more than its sums.
-      if (job.columns == 1) return AddRowsOf<T>(job, ids, Constant<1>{});
-      if (job.columns == 2) return AddRowsOf<T>(job, ids, Constant<2>{});
-      if (job.columns == 3) return AddRowsOf<T>(job, ids, Constant<3>{});
-      return AddRowsOf<T>(job, ids, job.columns);
-    });
+    using T = TYPE_OF(tag);
+    return job.ids.Visit([&](const auto* ids) { return AddRowsOf<T>(job, ids, job.columns); });
   });
 }
 
@@ -106,6 +124,12 @@ void AddKeyed(const KeyedAdd& job) {
 }
 
 }  // namespace
+
+#if !defined(__AVX2__)
+bool baseline::AddShortRows(const RowAdd& job) {
+  return WithSummand(job.terms.dtype, [&](auto tag) { return AddShortRowsOf<TYPE_OF(tag)>(job); });
+}
+#endif
 
 void KERNEL_LEVEL::ListRowAdds(Kernels& kernels) {
   kernels.add_rows = AddRows;

@@ -29,7 +29,7 @@ INLINE void ForRuns(const RunSums& job, int64_t first_byte, int64_t bytes, const
   }
 }
 
-template <typename T, bool kWeighted, typename Sums>
+template <typename T, typename Sums>
 [[gnu::noinline]] void SumFloats(const RunSums job, int64_t first, decltype(Sums::size) size) {
   using Sum = Wide<T>;
   const Sum* const weights = reinterpret_cast<const Sum*>(job.weights);
@@ -37,9 +37,14 @@ template <typename T, bool kWeighted, typename Sums>
   Sums sums{size};
   const auto add = [&](int64_t k, const char* row) INLINE_LAMBDA {
     const T* const cells = Opaque(reinterpret_cast<const T*>(row) + first);
-    sums.ForEach([&](auto& sum, int64_t i, auto lanes) INLINE_LAMBDA {
-      sum += kWeighted ? weights[k] * Load(lanes, cells + i) : Load(lanes, cells + i);
-    });
+    if (weights) {
+      const Sum weight = weights[k];
+      sums.ForEach([&](auto& sum, int64_t i, auto lanes)
+                       INLINE_LAMBDA { sum += weight * Load(lanes, cells + i); });
+    } else {
+      sums.ForEach([&](auto& sum, int64_t i, auto lanes)
+                       INLINE_LAMBDA { sum += Load(lanes, cells + i); });
+    }
   };
   const auto store = [&](auto* pooled) INLINE_LAMBDA {
     sums.ForEach([&](auto& sum, int64_t i, auto lanes) INLINE_LAMBDA {
@@ -51,8 +56,10 @@ template <typename T, bool kWeighted, typename Sums>
     if (divisors)
       sums.ForEach([&](auto& sum, int64_t, auto) INLINE_LAMBDA { sum /= divisors[run]; });
     char* const pooled = job.pooled + run * job.pooled_stride_bytes;
-    kIsHalf<T>&& job.widens ? store(reinterpret_cast<Sum*>(pooled))
-                            : store(reinterpret_cast<T*>(pooled));
+    if constexpr (kIsHalf<T>) {
+      if (job.widens) return store(reinterpret_cast<Sum*>(pooled));
+    }
+    store(reinterpret_cast<T*>(pooled));
   });
 }
 
@@ -112,8 +119,7 @@ void SumRuns(const RunSums& job) {
   WithFloat(job.dtype, [&](auto tag) {
     using T = TYPE_OF(tag);
     ForStrips<Wide<T>>(job.row_bytes / sizeof(T), [&](int64_t first, auto sums) {
-      job.weights ? SumFloats<T, true, decltype(sums)>(job, first, sums.size)
-                  : SumFloats<T, false, decltype(sums)>(job, first, sums.size);
+      SumFloats<T, decltype(sums)>(job, first, sums.size);
     });
   });
 }

@@ -7,8 +7,10 @@
 
 #include "cpu/kernels/families.h"
 
-#if defined(__SSE2__)
+#if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__SSE2__)
+#include <emmintrin.h>
 #endif
 
 // Forced inlining would make an unoptimised or a sanitized build take several times as long.
