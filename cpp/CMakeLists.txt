@@ -18,8 +18,8 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_PROCESSOR MATCHES ${x86
    AND CMAKE_BUILD_TYPE STREQUAL "Release" AND CMAKE_CXX_FLAGS_RELEASE MATCHES "-O3")
   add_compile_options(-O2 -ftree-vectorize -fvect-cost-model=dynamic -fno-gcse -fno-tree-vrp)
   set(kernel_options -funswitch-loops --param=max-unswitch-level=1 -fpeel-loops
-      -fno-thread-jumps -fno-code-hoisting -fno-rerun-cse-after-loop
-      -fno-tree-slp-vectorize -fno-schedule-insns2)
+      -fno-thread-jumps -fno-tree-pre -fno-code-hoisting -fno-rerun-cse-after-loop
+      -fno-tree-slp-vectorize -fno-schedule-insns2 -fno-tree-dominator-opts)
   # The time of an Ascend call goes on its copies and launches.
   set(ascend_options -Og)
   # Its vectors are explicit and its branches predictable, so copies of its loops gain nothing.

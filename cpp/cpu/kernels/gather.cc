@@ -141,8 +141,8 @@ struct Visitor {
 };
 
 template <typename Direction, typename Cell, typename T>
-void VisitAll(const Visitor&, char* cells, const uint32_t* offsets, char* values, int64_t count,
-              const Pace& pace) {
+INLINE void VisitAll(const Visitor&, char* cells, const uint32_t* offsets, char* values,
+                     int64_t count, const Pace& pace) {
   ForPaces(count, pace, sizeof(T), [&](int64_t first, auto visits) INLINE_LAMBDA {
     const auto visit = [&](int64_t i) INLINE_LAMBDA {
       Direction::Visit(reinterpret_cast<Cell*>(cells) + offsets[first + i],
@@ -224,9 +224,11 @@ INLINE bool FillsCacheLines(const ElementBox& box, const Block& block) {
          0;
 }
 
-template <typename Id>
+// kVisit is visitor.visit, if that is to be inlined.
+template <auto kVisit = nullptr, typename Id>
 bool VisitBoxBy(const ElementBox box, const Visitor& visitor, bool reads, const Id* box_ids) {
-  const int64_t size = SizeOf(box.dtype);
+  constexpr bool kInlines = !std::is_null_pointer_v<decltype(kVisit)>;
+  const int64_t size = kInlines ? 4 : SizeOf(box.dtype);
   char* const staging = box.staging;
   const Block block(box, staging ? box.columns : box.strides.table);
   const bool is_tile = box.strides.values > box.columns;
@@ -262,7 +264,11 @@ bool VisitBoxBy(const ElementBox box, const Visitor& visitor, bool reads, const 
           }
           const Pace pace = {sizeof(Id), AddressOfRow(ids, ahead, sizeof(Id)),
                              stream ? 0 : AddressOfRow(values, ahead, size), fetch_next ? next : 0};
-          visitor.visit(visitor, cells, offsets, visited, count, pace);
+          if constexpr (kInlines) {
+            kVisit(visitor, cells, offsets, visited, count, pace);
+          } else {
+            visitor.visit(visitor, cells, offsets, visited, count, pace);
+          }
         } else {
           all_valid &=
               visitor.visit_each(visitor, block, cells, {ids, sizeof(Id) == 8}, visited, count);
@@ -278,6 +284,14 @@ bool VisitBoxBy(const ElementBox box, const Visitor& visitor, bool reads, const 
 }
 
 [[gnu::noinline]] bool VisitBox(const ElementBox& box, const Visitor& visitor, bool reads = false) {
+  // A call for each block costs 5%, so the commonest cases have walks of their own.
+  constexpr auto kRead = VisitAll<Reading, Element<4>, Element<4>>;
+  constexpr auto kAdd = VisitAll<Adding, float, float>;
+  if (!box.ids.wide) {
+    const auto* const ids = static_cast<const int32_t*>(box.ids.data);
+    if (visitor.visit == kRead) return VisitBoxBy<kRead>(box, visitor, true, ids);
+    if (visitor.visit == kAdd) return VisitBoxBy<kAdd>(box, visitor, false, ids);
+  }
   return box.ids.Visit([&](const auto* ids) { return VisitBoxBy(box, visitor, reads, ids); });
 }
 

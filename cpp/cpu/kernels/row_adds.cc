@@ -103,9 +103,15 @@ void AddPickedOf(const KeyedAdd job) {
   const T* const rows = reinterpret_cast<const T*>(job.terms.rows);
   ForKeys<Wide<T>, T>(job, [&](Wide<T>* cells, int64_t offset, int64_t k) INLINE_LAMBDA {
     const int32_t position = k % job.terms.list_length;
-    for (int64_t i = 0; i < job.columns; ++i) {
-      if (job.terms.positions[offset + i] == position) cells[i] += Load(rows + offset + i);
-    }
+    ForLanes<Wide<T>>(job.columns, [&](int64_t i, auto lanes) INLINE_LAMBDA {
+      const auto picked = Load(lanes, job.terms.positions + offset + i) == position;
+      const auto old = Load(lanes, cells + i), sum = old + Load(lanes, rows + offset + i);
+      if constexpr (sizeof(Wide<T>) == 8 && lanes > 1) {
+        Store(cells + i, __builtin_convertvector(picked, Vector<int64_t, lanes>) ? sum : old);
+      } else {
+        Store(cells + i, picked ? sum : old);
+      }
+    });
   });
 }
 
