@@ -37,7 +37,11 @@ function(add_simd_level name)
   string(TOUPPER ${name} upper)
   target_compile_definitions(handlers PRIVATE HAS_${upper}_KERNELS)
   add_library(kernels_${name} OBJECT ${kernel_sources})
-  set_target_properties(kernels_${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  # The intrinsics' header takes as long as most families. An editable install, which is rebuilt
+  # after each edit, keeps the families apart.
+  if(NOT SKBUILD_STATE STREQUAL "editable")
+    set_target_properties(kernels_${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  endif()
   target_compile_definitions(kernels_${name} PRIVATE KERNEL_LEVEL=${name})
   target_compile_options(kernels_${name} PRIVATE ${kernel_options} ${ARGN})
   target_sources(handlers PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
@@ -70,6 +74,7 @@ endif()
 option(JAX_ACLNN_MODULE "Build the Python extension" ON)
 if(JAX_ACLNN_MODULE)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(pybind11 CONFIG REQUIRED)
   if(NOT XLA_INCLUDE_DIR)
     execute_process(
       COMMAND ${Python_EXECUTABLE} -c "import jaxlib; print(jaxlib.__path__[0] + '/include')"
@@ -89,8 +94,10 @@ if(JAX_ACLNN_MODULE)
   configure_file(cuda/kernel_headers.inc.in kernel_headers.inc @ONLY)
 
   file(GLOB binding_sources CONFIGURE_DEPENDS binding/*.cc cuda/*.cc)
-  Python_add_library(_native MODULE WITH_SOABI module.cc ${binding_sources})
+  pybind11_add_module(_native module.cc ${binding_sources})
   set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  # It runs only at import, so it is not worth optimising.
+  set_source_files_properties(module.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS -Og)
   target_include_directories(_native PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
   target_include_directories(_native SYSTEM PRIVATE ${XLA_INCLUDE_DIR})
   target_link_libraries(_native PRIVATE handlers)
