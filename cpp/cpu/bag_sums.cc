@@ -4,29 +4,25 @@
 #include <cmath>
 #include <limits>
 
+#include "host/index.h"
+
 namespace jax_aclnn {
 
-// The usual case, in a loop that is vectorised: the bags follow one another, and no id is skipped.
+// The usual case, in loops that are vectorised: the bags follow one another, and no id is skipped.
 template <typename Real>
 bool BagSums<Real>::ListIfAllCount(const BagInput& input, std::span<const BagRun::Bag> bags) {
   const int64_t begin = bags.front().begin;
   int64_t count = 0;
-  for (size_t b = 0; b < bags.size(); ++b) lists.ends[b] = count += bags[b].end - bags[b].begin;
-  if (begin + count != bags.back().end) return false;
+  int64_t* const ends = lists.ends.data();
+  for (size_t b = 0; b < bags.size(); ++b) ends[b] = count += bags[b].end - bags[b].begin;
+  const Ids ids = input.ids + begin;
+  if (begin + count != bags.back().end || input.padding >= 0 ||
+      !AllInRange(ids, count, input.bound))
+    return false;
   if (input.weights)
     std::copy_n(reinterpret_cast<const Real*>(input.weights) + begin, count, lists.weights.data());
-  return input.ids.Visit([&]<typename Id>(const Id* ids) {
-    const Id last = std::min<int64_t>(input.bound - 1, std::numeric_limits<Id>::max());
-    const Id padding = input.padding <= last ? input.padding : -1;
-    int64_t* const rows = lists.rows.data();
-    Id skips = 0;
-    for (int64_t k = 0; k < count; ++k) {
-      const Id id = ids[begin + k];
-      skips |= (id < 0) | (id > last) | (id == padding);
-      rows[k] = static_cast<std::make_unsigned_t<Id>>(id);
-    }
-    return skips == 0;
-  });
+  ids.Visit([&](const auto* typed) { std::copy_n(typed, count, lists.rows.data()); });
+  return true;
 }
 
 template <typename Real>

@@ -1,7 +1,9 @@
-// A TableSet's features, read from the user's own arrays: their pooled rows, and their gradient's terms.
+// A TableSet's features, read from the user's own arrays: their pooled rows, and their gradient's
+// terms.
 #include "args/features.h"
 
 #include <atomic>
+#include <utility>
 
 #include "cpu/bag_sums.h"
 #include "cpu/handlers.h"
@@ -22,25 +24,30 @@ struct Block {
 class HostFeatures {
  public:
   // Throws for the first bad offset.
-  HostFeatures(const HostCall& call, const std::vector<FeatureArg>& features) : call_(call), features_(features) {
+  HostFeatures(const HostCall& call, const std::vector<FeatureArg>& features)
+      : call_(call), features_(features) {
     int64_t offsets = 0;
     for (const FeatureArg& feature : features) {
-      const int64_t step = std::clamp<int64_t>(kListedRows * feature.bags / (feature.length + 1), 1, kMostBlockBags);
+      const int64_t step =
+          std::clamp<int64_t>(kListedRows * feature.bags / (feature.length + 1), 1, kMostBlockBags);
       for (int64_t list = 0; list < feature.lists; ++list) {
         for (int64_t bag = 0; bag < feature.bags; bag += step) {
-          blocks_.push_back({&feature - features.data(), list, bag, std::min(step, feature.bags - bag)});
+          blocks_.push_back(
+              {&feature - features.data(), list, bag, std::min(step, feature.bags - bag)});
         }
       }
       work_ += feature.ids.size() + feature.total_bags();
       offsets += feature.offsets ? feature.offsets->size() : 0;
     }
     std::atomic<bool> all_valid = true;
-    ParallelForEach(FewerWorkers(call.workers(), offsets / GrainFor(sizeof(int64_t))), features.size(), [&](int64_t i) {
-      if (FirstBadOffset(features[i]) >= 0) all_valid = false;
-    });
+    ParallelForEach(FewerWorkers(call.workers(), offsets / GrainFor(sizeof(int64_t))),
+                    features.size(), [&](int64_t i) {
+                      if (FirstBadOffset(features[i]) >= 0) all_valid = false;
+                    });
     for (size_t i = 0; !all_valid && i < features.size(); ++i) {
       if (const int64_t at = FirstBadOffset(features[i]); at >= 0) {
-        ThrowBadOffset(IdsOf(*features[i].offsets)[at], Place(i, *features[i].offsets, at), features[i].length);
+        ThrowBadOffset(IdsOf(*features[i].offsets)[at], Place(i, *features[i].offsets, at),
+                       features[i].length);
       }
     }
   }
@@ -51,34 +58,41 @@ class HostFeatures {
   void ForBlocks(int64_t item_bytes, const Body& body) const {
     std::atomic<bool> all_valid = true;
     const int64_t count = blocks_.size();
-    ParallelFor(call_.workers(), count, GrainFor(work_ * item_bytes / (count + 1)), [&](int64_t i, int64_t end) {
-      Body own = body;
-      BagRun::Bag bags[kMostBlockBags];
-      for (; i < end; ++i) {
-        const Block& block = blocks_[i];
-        const FeatureArg& feature = features_[block.feature];
-        Describe(block, bags);
-        if (!own(block, InputOf(feature), std::span(bags, block.bags)) && feature.raises) all_valid = false;
-      }
-    });
+    ParallelFor(
+        call_.workers(), count, GrainFor(work_ * item_bytes / (count + 1)),
+        [&](int64_t i, int64_t end) {
+          Body own = body;
+          BagRun::Bag bags[kMostBlockBags];
+          for (; i < end; ++i) {
+            const Block& block = blocks_[i];
+            const FeatureArg& feature = features_[block.feature];
+            Describe(block, bags);
+            if (!own(block, InputOf(feature), std::span(bags, block.bags)) && feature.raises)
+              all_valid = false;
+          }
+        });
     if (!all_valid) ThrowForBadId();
   }
 
  private:
   static BagInput InputOf(const FeatureArg& feature) {
-    return {.ids = IdsOf(feature.ids),
-            .bound = feature.rows,
-            .wraps = feature.wraps,
-            .is_unsigned = feature.ids.dtype == Dtype::kUint32 || feature.ids.dtype == Dtype::kUint64,
-            .weights = feature.weights ? feature.weights->data : nullptr,
-            .pooling = feature.pooling.value_or(Pooling::kSum)};
+    return {
+        .ids = IdsOf(feature.ids),
+        .bound = feature.rows,
+        .wraps = feature.wraps,
+        .is_unsigned = feature.ids.dtype == Dtype::kUint32 || feature.ids.dtype == Dtype::kUint64,
+        .weights = feature.weights ? feature.weights->data : nullptr,
+        .pooling = feature.pooling.value_or(Pooling::kSum)};
   }
 
-  static int64_t OffsetsPerList(const FeatureArg& feature) { return feature.offsets->dims[feature.offsets->rank - 1]; }
+  static int64_t OffsetsPerList(const FeatureArg& feature) {
+    return feature.offsets->dims[feature.offsets->rank - 1];
+  }
 
   // How many of a list's ids come before its padding.
   static int64_t UsedLength(const FeatureArg& feature, int64_t list) {
-    return feature.offsets ? IdsOf(*feature.offsets)[(list + 1) * OffsetsPerList(feature) - 1] : feature.length;
+    return feature.offsets ? IdsOf(*feature.offsets)[(list + 1) * OffsetsPerList(feature) - 1]
+                           : feature.length;
   }
 
   // Or -1.
@@ -100,7 +114,10 @@ class HostFeatures {
     const FeatureArg& feature = features_[block.feature];
     const int64_t base = block.list * feature.length, first = block.first_bag;
     const auto fill = [&](const auto& start) {
-      for (int64_t i = 0; i < block.bags; ++i) bags[i] = {base, base + start(first + i), base + start(first + i + 1)};
+      for (int64_t i = 0, count = block.bags, end = base + start(first); i < count; ++i) {
+        const int64_t begin = std::exchange(end, base + start(first + i + 1));
+        bags[i] = {base, begin, end};
+      }
     };
     if (feature.offsets && feature.pooling) {
       const Ids offsets = IdsOf(*feature.offsets) + block.list * OffsetsPerList(feature);
@@ -119,7 +136,8 @@ class HostFeatures {
       for (int64_t list = 0; feature.raises && list < feature.lists; ++list) {
         for (int64_t k = list * feature.length, end = k + UsedLength(feature, list); k < end; ++k) {
           if (InRange(IdsOf(feature.ids)[k], feature.rows)) continue;
-          ThrowOutOfRange(feature.ids, k, Place(&feature - features_.data(), feature.ids, k), feature.rows);
+          ThrowOutOfRange(feature.ids, k, Place(&feature - features_.data(), feature.ids, k),
+                          feature.rows);
         }
       }
     }
@@ -151,9 +169,11 @@ class BlockPooler {
                          .is_cached = feature.rows * row_bytes <= kCachedTableBytes,
                          .pooled = widens ? halves.get() : pooled,
                          .pooled_stride_bytes = widens ? row_bytes : to.stride_bytes};
-    const bool all_valid = source.dtype == Dtype::kFloat64 ? doubles_.Sum(input, bags, job) : floats_.Sum(input, bags, job);
+    const bool all_valid = source.dtype == Dtype::kFloat64 ? doubles_.Sum(input, bags, job)
+                                                           : floats_.Sum(input, bags, job);
     for (int64_t i = 0; widens && i < block.bags; ++i) {
-      ActiveKernels().widen(source.dtype, reinterpret_cast<float*>(pooled + i * to.stride_bytes), &halves[i * row_bytes], source.width);
+      ActiveKernels().widen(source.dtype, reinterpret_cast<float*>(pooled + i * to.stride_bytes),
+                            &halves[i * row_bytes], source.width);
     }
     return all_valid;
   }
@@ -167,41 +187,55 @@ class BlockPooler {
 template <typename Id, typename Real>
 void WriteTerms(const HostFeatures& features, const FeatureTermsArgs& op) {
   std::vector<int64_t> firsts = {0};  // Of each feature, among all the ids.
-  for (const FeatureArg& feature : op.features) firsts.push_back(firsts.back() + feature.ids.size());
-  const auto write = [&, sums = BagSums<Real>()](const Block& block, const BagInput& input, std::span<const BagRun::Bag> bags) mutable {
+  for (const FeatureArg& feature : op.features)
+    firsts.push_back(firsts.back() + feature.ids.size());
+  const auto write = [&, sums = BagSums<Real>()](const Block& block, const BagInput& input,
+                                                 std::span<const BagRun::Bag> bags) mutable {
     const FeatureArg& feature = op.features[block.feature];
-    const bool all_valid = sums.List(input, bags);
-    const RunLists<Real>& lists = sums.lists;
     Id* const ids = reinterpret_cast<Id*>(op.ids.data) + firsts[block.feature];
     Id* const sources = reinterpret_cast<Id*>(op.sources.data) + firsts[block.feature];
-    Real* const scales = op.scales ? reinterpret_cast<Real*>(op.scales->data) + firsts[block.feature] : nullptr;
+    Real* const scales =
+        op.scales ? reinterpret_cast<Real*>(op.scales->data) + firsts[block.feature] : nullptr;
     const int64_t step = op.source_steps[block.feature], first_row = feature.first_row;
-    Id source = op.first_sources[block.feature] + (block.list * feature.bags + block.first_bag) * step;
+    Id source =
+        op.first_sources[block.feature] + (block.list * feature.bags + block.first_bag) * step;
     const auto skip = [&](int64_t k) {
       ids[k] = op.bound;
       sources[k] = 0;
       if (scales) scales[k] = 0;
     };
-    for (int64_t b = 0, listed = 0; b < block.bags; ++b, source += step) {
+    const int64_t begin = bags.front().begin, end = bags.back().end;
+    const bool all_count = AllInRange(input.ids + begin, end - begin, input.bound);
+    const bool all_valid = (all_count && !scales) || sums.List(input, bags);
+    const RunLists<Real>& lists = sums.lists;
+    if (all_count) {
+      input.ids.Visit([&](const auto* own) {
+        for (int64_t k = begin; k < end; ++k) ids[k] = first_row + own[k];
+      });
+    }
+    for (int64_t b = 0, listed = 0; b < std::ssize(bags); ++b, source += step) {
+      const auto [_, first, last] = bags[b];
+      for (int64_t k = first; k < last; ++k) sources[k] = source;
+      if (all_count && !scales) continue;
       const Real share = input.pooling == Pooling::kSum ? 1 : 1 / lists.divisors[b];
-      for (int64_t k = bags[b].begin, end = bags[b].end; k < end; ++k) {
+      for (int64_t k = first; k < last; ++k) {
         if (!all_valid && !InRange(RowOf(input, input.ids[k]), input.bound)) {
           skip(k);
           continue;
         }
         ids[k] = first_row + lists.rows[listed];
-        sources[k] = source;
         if (scales) scales[k] = input.weights ? share * lists.weights[listed] : share;
         ++listed;
       }
     }
     if (block.first_bag + block.bags == feature.bags) {
-      for (int64_t k = bags.back().end; k < (block.list + 1) * feature.length; ++k) skip(k);
+      for (int64_t k = end; k < (block.list + 1) * feature.length; ++k) skip(k);
     }
     return all_valid;
   };
   features.ForBlocks(4 * sizeof(int64_t), write);
-  for (size_t i = 0; i < op.features.size(); ++i) {  // An empty batch has no block, but may have padding.
+  for (size_t i = 0; i < op.features.size();
+       ++i) {  // An empty batch has no block, but may have padding.
     for (int64_t k = firsts[i]; op.features[i].bags == 0 && k < firsts[i + 1]; ++k) {
       reinterpret_cast<Id*>(op.ids.data)[k] = op.bound;
       reinterpret_cast<Id*>(op.sources.data)[k] = 0;
@@ -216,7 +250,8 @@ void PoolFeatures(const HostCall& call) {
   const PoolFeaturesArgs op(call);
   const HostFeatures features(call, op.features);
   int64_t row_bytes = kCacheLineBytes;
-  for (const auto& source : op.sources) row_bytes = std::max(row_bytes, source.width * SizeOf(source.dtype));
+  for (const auto& source : op.sources)
+    row_bytes = std::max(row_bytes, source.width * SizeOf(source.dtype));
   for (const Buffer& result : op.results) PrepareResult(result);
   features.ForBlocks(row_bytes, BlockPooler(op));
 }
@@ -226,7 +261,8 @@ void FeatureTerms(const HostCall& call) {
   const HostFeatures features(call, op.features);
   WithReal(op.scales ? op.scales->dtype : Dtype::kFloat32, [&](auto zero) {
     using Real = decltype(zero);
-    op.ids.element_bytes() == 8 ? WriteTerms<uint64_t, Real>(features, op) : WriteTerms<uint32_t, Real>(features, op);
+    op.ids.element_bytes() == 8 ? WriteTerms<uint64_t, Real>(features, op)
+                                : WriteTerms<uint32_t, Real>(features, op);
   });
 }
 

@@ -12,11 +12,11 @@ namespace {
 // the task has no more rows than that, each row has a place of its own.
 constexpr int64_t kPlacesPerKey = 4;
 
-// Lists the first key of each id in `firsts`, and notes there in `repeats` whether it has more.
-// Lists those in `later`, with their id's number in place of the id. Returns how many ids there
-// are. Nothing branches on whether an id is new, which would be mispredicted.
+// Numbers the ids in the order of their first keys, which it lists in `firsts`. Notes in `repeats`
+// whether each has more keys, and in `numbered` the number of each key's id. Returns their count.
+// Nothing branches on whether an id is new, which would be mispredicted.
 template <typename Place, bool kHashes>
-int64_t NumberIds(const Segments& segments, int64_t places, uint64_t* firsts, uint64_t* later,
+int64_t NumberIds(const Segments& segments, int64_t places, uint64_t* firsts, uint64_t* numbered,
                   bool* repeats) {
   const Keys keys = segments.keys;
   const Scratch<Place> storage(places);  // Each has an id's number plus one, or 0.
@@ -38,7 +38,7 @@ int64_t NumberIds(const Segments& segments, int64_t places, uint64_t* firsts, ui
       number = number_at();
     }
     table[place] = number + 1;
-    later[i - ids] = static_cast<uint64_t>(number) << keys.shift | keys.position(i);
+    numbered[i] = number;
     repeats[number] = number != ids;
     ids += number == ids;
   }
@@ -46,56 +46,53 @@ int64_t NumberIds(const Segments& segments, int64_t places, uint64_t* firsts, ui
 }
 
 template <typename Place>
-int64_t NumberIds(const Segments& segments, uint64_t* firsts, uint64_t* later, bool* repeats) {
+int64_t NumberIds(const Segments& segments, uint64_t* firsts, uint64_t* numbered, bool* repeats) {
   const int64_t rows = segments.end_row - segments.first_row;
   const int64_t places = std::bit_ceil<uint64_t>(kPlacesPerKey * segments.keys.count + 2);
-  if (rows <= 2 * places) return NumberIds<Place, false>(segments, rows, firsts, later, repeats);
-  return NumberIds<Place, true>(segments, places, firsts, later, repeats);
+  if (rows <= 2 * places) return NumberIds<Place, false>(segments, rows, firsts, numbered, repeats);
+  return NumberIds<Place, true>(segments, places, firsts, numbered, repeats);
 }
 
 }  // namespace
 
-Repeats::Repeats(const Segments& segments, bool all_repeat) : lists_(4 * segments.keys.count) {
+Repeats::Repeats(const Segments& segments, bool all_repeat) : lists_(3 * segments.keys.count) {
   const Keys keys = segments.keys;
   uint64_t *const own = lists_.get(), *const shared = own + keys.count;
-  uint64_t *const first = shared + keys.count, *const rest = first + keys.count;
+  uint64_t* const rest = shared + keys.count;
   const Scratch<bool> repeats(keys.count);
   const int64_t most_ids = std::min(keys.count, segments.end_row - segments.first_row);
   const int64_t ids = most_ids <= UINT16_MAX
                           ? NumberIds<uint16_t>(segments, own, rest, repeats.get())
                           : NumberIds<int64_t>(segments, own, rest, repeats.get());
+  // For each number: its place, shifted as an id is, and in the lowest bit whether it has one.
   const Scratch<uint64_t> places(ids);
-  uint64_t count = 0;
+  int64_t count = 0, listed = 0;
   for (int64_t number = 0; number < ids; ++number) {
-    const uint64_t key = own[number];
+    const uint64_t key = own[number], is_shared = repeats[number] | all_repeat;
     own[number - count] = shared[count] = key;
-    places[number] = count << keys.shift;
-    first[count] = count << keys.shift | (key & ~(UINT64_MAX << keys.shift));
-    count += repeats[number] | all_repeat;
+    places[number] = static_cast<uint64_t>(count) << keys.shift << 1 | is_shared;
+    count += is_shared;
   }
-  singles = {own, ids - static_cast<int64_t>(count), keys.shift, keys.id_mask};
-  repeated = {shared, static_cast<int64_t>(count), keys.shift, keys.id_mask};
-  firsts_ = {first, repeated.count, keys.shift, UINT64_MAX};
-  later = {rest, keys.count - ids, keys.shift, UINT64_MAX};
-  if (singles.count == 0) return;  // Each id's number is then its place.
-  const Keys numbered = later;
-  for (int64_t i = 0; i < numbered.count; ++i)
-    rest[i] = places[numbered.id(i)] | numbered.position(i);
+  for (int64_t i = 0; count > 0 && i < keys.count; ++i) {
+    const uint64_t place = places[rest[i]];
+    rest[listed] = place >> 1 | keys.position(i);
+    listed += place & 1;
+  }
+  singles = {own, ids - count, keys.shift, keys.id_mask};
+  repeated = {shared, count, keys.shift, keys.id_mask};
+  terms = {rest, listed, keys.shift, UINT64_MAX};
 }
 
-void Repeats::AddTerms(char* sums, const Terms& terms, int64_t first_column,
-                       int64_t columns) const {
-  const Dtype dtype = Widened(terms.dtype);
-  for (const Keys& keys : {firsts_, later}) {
-    ActiveKernels().add_keyed(
-        {.dtype = dtype,
-         .table = sums,
-         .keys = keys,
-         .terms = terms,
-         .first_column = first_column,
-         .columns = columns,
-         .is_cached = repeated.count * terms.width * SizeOf(dtype) <= kCachedTableBytes});
-  }
+void Repeats::AddTerms(char* sums, const Terms& all, int64_t first_column, int64_t columns) const {
+  const Dtype dtype = Widened(all.dtype);
+  ActiveKernels().add_keyed(
+      {.dtype = dtype,
+       .table = sums,
+       .keys = terms,
+       .terms = all,
+       .first_column = first_column,
+       .columns = columns,
+       .is_cached = repeated.count * all.width * SizeOf(dtype) <= kCachedTableBytes});
 }
 
 void MergeAndFinish(const Repeats& repeats, RowFinish job) {

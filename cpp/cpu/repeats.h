@@ -16,14 +16,13 @@ class Repeats {
   explicit Repeats(const Segments& segments, bool all_repeat = false);
 
   // Adds the terms of each repeated id, in order, to its row of `sums`, which is widened.
-  void AddTerms(char* sums, const Terms& terms, int64_t first_column, int64_t columns) const;
+  void AddTerms(char* sums, const Terms& all, int64_t first_column, int64_t columns) const;
 
   Keys singles, repeated;
-  Keys later;  // The positions that are not an id's first, each with its id's place in `repeated`.
+  Keys terms;  // Every position of the repeated ids, each with its id's place in `repeated`.
 
  private:
   Scratch<uint64_t> lists_;
-  Keys firsts_;  // The first positions of `repeated`, likewise with their places.
 };
 
 // Finishes every row that the task names. The job's keys, sums and scratch are set here.

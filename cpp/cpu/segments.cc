@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "cpu/sort_keys.h"
+#include "host/index.h"
 #include "host/memory.h"
 
 namespace jax_aclnn {
@@ -82,14 +83,7 @@ class KeyFormat {
 
   void CheckSources(int64_t begin, int64_t end) const {
     if (!to_.sources.data || begin == end) return;
-    const bool all_in_range = to_.sources.Visit([&](const auto* sources) {
-      auto least = sources[begin], most = least;
-      for (int64_t i = begin; i < end; ++i) {
-        least = std::min(least, sources[i]);
-        most = std::max(most, sources[i]);
-      }
-      return least >= 0 && most < to_.source_bound;
-    });
+    const bool all_in_range = AllInRange(to_.sources + begin, end - begin, to_.source_bound);
     for (int64_t i = begin; !all_in_range && i < end; ++i) {
       Require(InRange(to_.sources[i], to_.source_bound) ||
                   !InRange(to_.OfGroup(i / to_.count)[i % to_.count], to_.bound),

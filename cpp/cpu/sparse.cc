@@ -111,18 +111,18 @@ class MergeReducer final : public Reducer {
   void Reduce(const Segments& segments) override {
     const Repeats repeats(segments);
     const int64_t first = segments.group * gradient_.count;
+    for (int64_t i = 0; (job_.out || firsts_) && i < repeats.terms.count; ++i)
+      Clear(first + repeats.terms.position(i));
     for (const Keys& keys : {repeats.singles, repeats.repeated}) {
       for (int64_t i = 0; firsts_ && i < keys.count; ++i)
         WriteId(*firsts_, first + keys.position(i), keys.id(i));
     }
-    for (int64_t i = 0; (job_.out || firsts_) && i < repeats.later.count; ++i)
-      Clear(first + repeats.later.position(i));
     if (gradient_.width > 0) MergeAndFinish(repeats, gradient_.ForGroup(job_, segments.group));
   }
 
   int64_t out_bytes() const { return job_.out ? gradient_.width * SizeOf(job_.out_dtype) : 0; }
 
-  // For a position that is not the first of an id.
+  // As for a position that is not the first of an id.
   void Clear(int64_t k) const {
     if (out_bytes() > 0) std::memset(job_.out + k * out_bytes(), 0, out_bytes());
     if (firsts_) WriteId(*firsts_, k, gradient_.bound);

@@ -63,13 +63,14 @@ Index::Index(const IndexArg& arg) : arg_(arg), ids_(IdsOf(arg.buffer)) {
   }
 }
 
-bool Index::AllInRange(int64_t begin, int64_t end) const {
-  return ids_.Visit([&]<typename Id>(const Id* ids) {
-    // With no branch and no wider type, this loop is vectorised.
-    const Id last = std::min<int64_t>(arg_.bound - 1, std::numeric_limits<Id>::max());
-    Id outside = 0;
-    for (int64_t k = begin; k < end; ++k) outside |= (ids[k] < 0) | (ids[k] > last);
-    return outside == 0;
+// In this loop, which is vectorised, the top bit is set by an id below 0 or above the last.
+bool AllInRange(Ids ids, int64_t count, int64_t bound) {
+  return ids.Visit([=]<typename Id>(const Id* typed) {
+    using Bits = std::make_unsigned_t<Id>;
+    const Bits last = std::min<int64_t>(bound - 1, std::numeric_limits<Id>::max());
+    Bits signs = 0;
+    for (int64_t k = 0; k < count; ++k) signs |= typed[k] | (last - typed[k]);
+    return static_cast<Id>(signs) >= 0;
   });
 }
 

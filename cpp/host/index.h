@@ -12,6 +12,8 @@ namespace jax_aclnn {
 // Views 32- or 64-bit integers as signed, which keeps unsigned ids that are too large out of range.
 Ids IdsOf(const Buffer& buffer);
 
+bool AllInRange(Ids ids, int64_t count, int64_t bound);
+
 // "2" for one axis, and "(0, 2)" for several.
 std::string DescribeCoordinates(const std::vector<int64_t>& coordinates);
 
@@ -34,7 +36,9 @@ class Index {
   Ids ids() const { return ids_; }
   bool raises() const { return arg_.raises; }
 
-  bool AllInRange(int64_t begin, int64_t end) const;
+  bool AllInRange(int64_t begin, int64_t end) const {
+    return jax_aclnn::AllInRange(ids_ + begin, end - begin, arg_.bound);
+  }
 
   // Under "raise", throws for the first bad id. Kernels skip bad ids and report that they met one,
   // so their handlers need this second pass only then.

@@ -58,38 +58,46 @@ bool AddRows(const RowAdd& job) {
 }
 
 // Calls body(cells, offset of the term's row, k) for each key, with both rows fetched ahead.
-template <typename Cell, typename T, typename Body>
-INLINE void ForKeys(const KeyedAdd& job, const Body& body) {
+template <typename Cell, typename T, typename Columns, typename Body>
+INLINE void ForKeys(const KeyedAdd& job, const Columns columns, const Body& body) {
+  constexpr int64_t kRing = 32;  // The sources of the rows that are on their way.
   const Keys keys = job.keys;
   const int64_t width = job.terms.width, first = job.first_column;
   const TermSources sources(job.terms);
-  const RowPrefetcher fetch_cells(job.table, width * sizeof(Cell), job.columns * sizeof(Cell),
+  const RowPrefetcher fetch_cells(job.table, width * sizeof(Cell), columns * sizeof(Cell),
                                   first * sizeof(Cell));
-  const RowPrefetcher fetch_term(job.terms.rows, width * sizeof(T), job.columns * sizeof(T),
+  const RowPrefetcher fetch_term(job.terms.rows, width * sizeof(T), columns * sizeof(T),
                                  first * sizeof(T));
-  // Half as far as for one array, because two are being fetched.
-  const int64_t ahead = fetch_term.distance() / 2, last = keys.count - 1;
-  const bool has_factors = job.terms.sources.data || job.terms.scales;
-  for (int64_t i = -Min(ahead, keys.count); i < keys.count; ++i) {
-    if (has_factors)
-      PrefetchFactors(job.terms, keys.position(Min(i + 2 * ahead, last)), sizeof(Wide<T>));
-    const int64_t later = Min(i + ahead, last);
-    fetch_term(sources[keys.position(later)]);
-    if (!job.is_cached) fetch_cells(keys.id(later));
-    if (i < 0) continue;
-    const int64_t k = keys.position(i);
-    body(reinterpret_cast<Cell*>(job.table) + keys.id(i) * width + first,
-         sources[k] * width + first, k);
+  const int64_t ahead = Min(kRing, fetch_term.distance()), last = keys.count - 1;
+  // Keys whose positions are close together find their sources and scales in the cache.
+  const bool are_close =
+      keys.count > 0 && InRange(keys.position(last) - keys.position(0), 4 * keys.count);
+  const bool fetches_factors = (job.terms.sources.data || job.terms.scales) && !are_close;
+  int64_t ring[kRing], latest = -1;
+  const auto fetch = [&](int64_t i) INLINE_LAMBDA {
+    if (fetches_factors)
+      PrefetchFactors(job.terms, keys.position(Min(i + ahead, last)), sizeof(Wide<T>));
+    const int64_t source = ring[i & (kRing - 1)] = sources[keys.position(i)];
+    // The ids of a bag share a row. A mispredicted test costs less than fetching a long one again.
+    if (columns * sizeof(T) < 4 * kCacheLineBytes || source != latest) fetch_term(latest = source);
+    if (!job.is_cached) fetch_cells(keys.id(i));
+  };
+  for (int64_t i = 0; i < Min(ahead, keys.count); ++i) fetch(i);
+  for (int64_t i = 0; i < keys.count; ++i) {
+    const int64_t source = ring[i & (kRing - 1)];
+    if (i + ahead < keys.count) fetch(i + ahead);
+    body(reinterpret_cast<Cell*>(job.table) + keys.id(i) * width + first, source * width + first,
+         keys.position(i));
   }
 }
 
-template <typename Cell, typename T>
-void AddKeyedOf(const KeyedAdd job) {
+template <typename Cell, typename T, typename Columns>
+[[gnu::noinline]] void AddKeyedOf(const KeyedAdd job, const Columns columns) {
   const T* const rows = reinterpret_cast<const T*>(job.terms.rows);
   const auto* const scales = reinterpret_cast<const Wide<T>*>(job.terms.scales);
-  ForKeys<Cell, T>(job, [&](Cell* cells, int64_t offset, int64_t k) INLINE_LAMBDA {
+  ForKeys<Cell, T>(job, columns, [&](Cell* cells, int64_t offset, int64_t k) INLINE_LAMBDA {
     const Wide<T> scale = kIsFloat<T> && scales ? scales[k] : 1;
-    ForLanes<Wide<T>>(job.columns, [&](int64_t i, auto lanes) INLINE_LAMBDA {
+    ForLanes<Wide<T>>(columns, [&](int64_t i, auto lanes) INLINE_LAMBDA {
       auto term = Load(lanes, rows + offset + i);
       if constexpr (kIsFloat<T>) term *= scale;
       Store(cells + i, Add<T>(Load(lanes, cells + i), term));
@@ -101,18 +109,19 @@ void AddKeyedOf(const KeyedAdd job) {
 template <typename T>
 void AddPickedOf(const KeyedAdd job) {
   const T* const rows = reinterpret_cast<const T*>(job.terms.rows);
-  ForKeys<Wide<T>, T>(job, [&](Wide<T>* cells, int64_t offset, int64_t k) INLINE_LAMBDA {
-    const int32_t position = k % job.terms.list_length;
-    ForLanes<Wide<T>>(job.columns, [&](int64_t i, auto lanes) INLINE_LAMBDA {
-      const auto picked = Load(lanes, job.terms.positions + offset + i) == position;
-      const auto old = Load(lanes, cells + i), sum = old + Load(lanes, rows + offset + i);
-      if constexpr (sizeof(Wide<T>) == 8 && lanes > 1) {
-        Store(cells + i, __builtin_convertvector(picked, Vector<int64_t, lanes>) ? sum : old);
-      } else {
-        Store(cells + i, picked ? sum : old);
-      }
-    });
-  });
+  ForKeys<Wide<T>, T>(
+      job, job.columns, [&](Wide<T>* cells, int64_t offset, int64_t k) INLINE_LAMBDA {
+        const int32_t position = k % job.terms.list_length;
+        ForLanes<Wide<T>>(job.columns, [&](int64_t i, auto lanes) INLINE_LAMBDA {
+          const auto picked = Load(lanes, job.terms.positions + offset + i) == position;
+          const auto old = Load(lanes, cells + i), sum = old + Load(lanes, rows + offset + i);
+          if constexpr (sizeof(Wide<T>) == 8 && lanes > 1) {
+            Store(cells + i, __builtin_convertvector(picked, Vector<int64_t, lanes>) ? sum : old);
+          } else {
+            Store(cells + i, picked ? sum : old);
+          }
+        });
+      });
 }
 
 void AddKeyed(const KeyedAdd& job) {
@@ -122,10 +131,14 @@ void AddKeyed(const KeyedAdd& job) {
   WithSummand(IsHalf(job.dtype) ? job.dtype : job.terms.dtype, [&](auto tag) {
     using T = TYPE_OF(tag);
     if constexpr (kIsHalf<T>) {
-      if (!IsHalf(job.dtype)) return AddKeyedOf<float, T>(job);
-      if (!IsHalf(job.terms.dtype)) return AddKeyedOf<T, float>(job);
+      if (!IsHalf(job.dtype)) return AddKeyedOf<float, T>(job, job.columns);
+      if (!IsHalf(job.terms.dtype)) return AddKeyedOf<T, float>(job, job.columns);
     }
-    AddKeyedOf<T, T>(job);
+    if constexpr (std::is_same_v<T, float>) {
+      WithUsualWidths(job.columns, [&](auto columns) { AddKeyedOf<T, T>(job, columns); });
+    } else {
+      AddKeyedOf<T, T>(job, job.columns);
+    }
   });
 }
 

@@ -6,7 +6,7 @@ namespace jax_aclnn {
 namespace {
 
 // How far to fetch ahead. With more bytes in flight than this, rows of 1 KiB were half as fast.
-constexpr int64_t kBytesAhead = 8 << 10, kFewestRowsAhead = 4;
+constexpr int64_t kBytesAhead = 8 << 10, kFewestRowsAhead = 4, kRunsAhead = 16;
 
 // For each run: calls add(k, row) for each of its rows, and then finish(run). The rows' bytes
 // [first_byte, first_byte + bytes) are fetched ahead.
@@ -18,13 +18,17 @@ INLINE void ForRuns(const RunSums& job, int64_t first_byte, int64_t bytes, const
   const char* const table = job.table;
   const RowPrefetcher prefetch(table, row_bytes, bytes, first_byte);
   const int64_t ahead = Min(kMostRunRowsAhead, kFewestRowsAhead + kBytesAhead / (bytes + 1));
-  const bool fetches = !job.is_cached;
+  const bool fetches = !job.is_cached,
+             are_apart = job.pooled_stride_bytes > 2 * row_bytes && !job.bits;
+  const RowPrefetcher fetch_pooled(job.pooled, job.pooled_stride_bytes, bytes, first_byte);
   for (int64_t k = 0; fetches && k < ahead; ++k) prefetch(rows[k]);
   for (int64_t run = 0, k = 0; run < job.runs; ++run) {
     for (const int64_t end = job.ends[run]; k < end; ++k) {
       if (fetches) prefetch(rows[k + ahead]);
       add(k, Opaque(table + rows[k] * row_bytes));
     }
+    // The hardware does not follow pooled rows that lie apart.
+    if (are_apart) fetch_pooled(run + kRunsAhead);
     finish(run);
   }
 }

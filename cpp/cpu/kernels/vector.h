@@ -122,6 +122,16 @@ INLINE void ForLanes(int64_t count, const Body& body) {
   ForTail<T>(i, count, body);
 }
 
+// Calls body(width), with a constant for the usual widths of narrow rows. The loop over such a row
+// would cost more than its work.
+template <typename Body>
+INLINE void WithUsualWidths(int64_t width, const Body& body) {
+  if (width == 8) return body(Constant<8>{});
+  if (width == 16) return body(Constant<16>{});
+  if (width == 32) return body(Constant<32>{});
+  width == 64 ? body(Constant<64>{}) : body(width);
+}
+
 // Neighbouring values of a row, few enough to stay in registers while many rows are added to them.
 // Half the vectors line up with each end, so they may overlap: load them all before storing any.
 template <typename T, int kVectors, int kCount, typename Size>

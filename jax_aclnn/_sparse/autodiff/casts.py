@@ -22,7 +22,7 @@ from jax_aclnn._ops.embedding_primitives import embedding_p
 from jax_aclnn._ops.feature_primitives import pool_features_p
 from jax_aclnn._ops.indexed import Read
 from jax_aclnn._sparse.autodiff import jaxprs
-from jax_aclnn._sparse.autodiff.jaxprs import Program, type_of_result
+from jax_aclnn._sparse.autodiff.jaxprs import Program, type_of_operand, type_of_result
 from jax_aclnn._sparse.autodiff.values import Cast, Value
 from jax_aclnn._sparse.autodiff.walk import Values, Walk
 
@@ -60,7 +60,9 @@ def _is_lookup(eqn: JaxprEqn) -> bool:
 
 
 def _is_cast(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name == "convert_element_type" and type_of_result(eqn).dtype in FLOATS
+    if eqn.primitive.name != "convert_element_type":
+        return False
+    return type_of_operand(eqn).dtype != type_of_result(eqn).dtype in FLOATS
 
 
 def _shapes_of_cast_tables(program: Program) -> set[tuple[int, ...]]:
@@ -97,7 +99,7 @@ def _apply(eqn: JaxprEqn, operands: Values) -> Values:
         cast = Cast(cast.parameter, (*cast.dtypes, type_of_result(eqn).dtype))
     elif cast and eqn.primitive.name in _MOVES and len(operands) == 1:
         cast = Cast(jaxprs.bind(eqn, [cast.parameter])[0], cast.dtypes)
-    else:
+    elif not (cast and eqn.params.get("new_dtype") == type_of_operand(eqn).dtype):  # A weak type.
         return results
     return [dataclasses.replace(results[0], cast=cast)]
 
