@@ -15,8 +15,10 @@ UNQUANTIZED = "jax_aclnn, float32"
 RAISING = 'jax_aclnn, "raise"'
 DETERMINISTIC = {JAX: "JAX, deterministic", TORCH: "PyTorch, deterministic"}
 
+COPY = "NumPy, copying"
+
 # A case's ratio is to the fastest of these. Dense optax does more work, so it is reported apart.
-RIVALS = (JAX, TORCH, FBGEMM, *DETERMINISTIC.values())
+RIVALS = (JAX, TORCH, FBGEMM, COPY, *DETERMINISTIC.values())
 
 MODULES = {TORCH: "torch", FBGEMM: "fbgemm_gpu", DENSE: "optax"}
 

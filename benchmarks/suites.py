@@ -187,6 +187,7 @@ SCALING = {
 }
 
 MEMORY = {
+    "migrate 1M x 32 with Adam's state": columns.migrate,
     "embedding 1M x 64, 262,144 ids": memory(op.embedding, M, 64, 262_144),
     "embedding grad 1M x 64, 65,536 ids": memory(op.embedding_grad, M, 64, 65_536),
     "embedding grad 1M x 64, 65,536 ids, bfloat16": memory(op.embedding_grad, M, 64, 65_536, BF16),
@@ -281,6 +282,12 @@ TABLES = {
         )
         for bits in (8, 4)
         for width in (32, 64, 128, 256)
+    },
+    **{
+        f"from_lists, 1M Arrow lists of up to {longest} {dtype}": contested(
+            columns.from_lists, M, longest, dtype
+        )
+        for longest, dtype in [(20, "int64"), (20, "int32"), (4, "int64")]
     },
     "compiling a step on 260 tables": tables.compile_time(260),
     "compiling a step on 100 ragged features of one length": tables.compile_time(

@@ -3,6 +3,7 @@
 This module needs Equinox, so `import jax_aclnn` leaves it out. Write `import jax_aclnn.equinox`.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
@@ -14,8 +15,9 @@ from jax_aclnn._core.arguments import ArrayInput, OutOfRange
 from jax_aclnn._core.dtypes import widened
 from jax_aclnn._ops.embedding import embedding
 from jax_aclnn._ops.embedding_bag import Mode, embedding_bag
+from jax_aclnn._tables.table_set import Batch, TableSet
 
-__all__ = ["Embedding", "EmbeddingBag"]
+__all__ = ["EmbedTables", "Embedding", "EmbeddingBag"]
 
 
 class Embedding(eqx.nn.Embedding):
@@ -142,6 +144,39 @@ class EmbeddingBag(eqx.Module):
             out_of_range=self.out_of_range,
         )
         return pooled[0] if one_bag else pooled
+
+
+class EmbedTables(eqx.Module):
+    """The tables of a `ja.TableSet`. `embeddings` is the dict of its arrays.
+
+    It takes a whole batch, so it needs no `jax.vmap`.
+
+    Args:
+        tables: The `TableSet`.
+        out_of_range: For an id outside its table: `"raise"`, `"ignore"` it, or `"wrap"` it.
+        key: The source of the initial values.
+
+    >>> tables = ja.TableSet({"item": ja.Table(1000, 8)}, {"clicked": ja.Feature("item", "sum")})
+    >>> EmbedTables(tables, key=jax.random.key(0))({"clicked": [[3, 1]]})["clicked"].shape
+    (1, 8)
+    """
+
+    embeddings: dict[str, Array]
+    tables: TableSet = eqx.field(static=True)
+    out_of_range: OutOfRange = eqx.field(static=True)
+
+    def __init__(self, tables: TableSet, *, out_of_range: OutOfRange = "raise", key: Array) -> None:
+        self.embeddings = tables.init(key)
+        self.tables = tables
+        self.out_of_range = out_of_range
+
+    def __call__(self, features: Batch, *, key: Array | None = None) -> dict[str, Array]:
+        """As `TableSet.lookup`."""
+        return self.tables.lookup(self.embeddings, features, out_of_range=self.out_of_range)
+
+    def concat(self, batch: Batch, features: Sequence[str]) -> Array:
+        """As `TableSet.concat`."""
+        return self.tables.concat(self.embeddings, batch, features, out_of_range=self.out_of_range)
 
 
 def _is_flat(ids: Any) -> bool:

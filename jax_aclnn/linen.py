@@ -3,6 +3,8 @@
 This module needs Flax, so `import jax_aclnn` leaves it out. Write `import jax_aclnn.linen`.
 """
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 from flax import linen as nn
 from flax.linen.dtypes import promote_dtype
@@ -14,8 +16,9 @@ from jax_aclnn._core.arguments import ArrayInput, OutOfRange
 from jax_aclnn._core.dtypes import widened
 from jax_aclnn._ops.embedding import embedding
 from jax_aclnn._ops.embedding_bag import Mode, embedding_bag
+from jax_aclnn._tables.table_set import Batch, TableSet
 
-__all__ = ["Embed", "EmbedBag"]
+__all__ = ["Embed", "EmbedBag", "EmbedTables"]
 
 
 class Embed(nn.Embed):
@@ -111,6 +114,34 @@ class EmbedBag(nn.Module):
             out_of_range=self.out_of_range,
         )
         return _promoted(self, pooled)
+
+
+class EmbedTables(nn.Module):
+    """The tables of a `ja.TableSet`. The parameter `embeddings` is the dict of its arrays.
+
+    Attributes:
+        tables: The `TableSet`.
+        out_of_range: For an id outside its table: `"raise"`, `"ignore"` it, or `"wrap"` it.
+
+    >>> tables = ja.TableSet({"item": ja.Table(1000, 8)}, {"clicked": ja.Feature("item", "sum")})
+    >>> rows, _ = EmbedTables(tables).init_with_output(jax.random.key(0), {"clicked": [[3, 1]]})
+    >>> rows["clicked"].shape
+    (1, 8)
+    """
+
+    tables: TableSet
+    out_of_range: OutOfRange = "raise"
+
+    def setup(self) -> None:
+        self.embeddings = self.param("embeddings", self.tables.init)
+
+    def __call__(self, features: Batch) -> dict[str, Array]:
+        """As `TableSet.lookup`."""
+        return self.tables.lookup(self.embeddings, features, out_of_range=self.out_of_range)
+
+    def concat(self, batch: Batch, features: Sequence[str]) -> Array:
+        """As `TableSet.concat`."""
+        return self.tables.concat(self.embeddings, batch, features, out_of_range=self.out_of_range)
 
 
 def _promoted(layer: Embed | EmbedBag, rows: Array) -> Array:

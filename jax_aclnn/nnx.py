@@ -3,7 +3,7 @@
 This module needs Flax, so `import jax_aclnn` leaves it out. Write `import jax_aclnn.nnx`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,8 +15,7 @@ from jax_aclnn._core.arguments import ArrayInput, OutOfRange
 from jax_aclnn._core.dtypes import widened
 from jax_aclnn._ops.embedding import embedding
 from jax_aclnn._ops.embedding_bag import Mode, embedding_bag
-from jax_aclnn._tables.specs import Ragged
-from jax_aclnn._tables.table_set import TableSet
+from jax_aclnn._tables.table_set import Batch, TableSet
 
 __all__ = ["Embed", "EmbedBag", "EmbedTables"]
 
@@ -167,7 +166,13 @@ class EmbedTables(nnx.Module):
         arrays = tables.init(rngs.params())
         self.embeddings = nnx.Dict({name: nnx.Param(x) for name, x in arrays.items()})
 
-    def __call__(self, features: Mapping[str, ArrayInput | Ragged]) -> dict[str, Array]:
+    def __call__(self, features: Batch) -> dict[str, Array]:
         """As `TableSet.lookup`."""
-        params = {name: parameter.get_value() for name, parameter in self.embeddings.items()}
-        return self.tables.lookup(params, features, out_of_range=self.out_of_range)
+        return self.tables.lookup(self._arrays(), features, out_of_range=self.out_of_range)
+
+    def concat(self, batch: Batch, features: Sequence[str]) -> Array:
+        """As `TableSet.concat`."""
+        return self.tables.concat(self._arrays(), batch, features, out_of_range=self.out_of_range)
+
+    def _arrays(self) -> dict[str, Any]:
+        return {name: parameter.get_value() for name, parameter in self.embeddings.items()}

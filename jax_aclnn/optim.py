@@ -19,6 +19,7 @@ from jax_aclnn._core.arguments import check_dtype
 from jax_aclnn._core.dtypes import INEXACT, widened
 from jax_aclnn._core.workarounds import widen
 from jax_aclnn._optim import rules, settings
+from jax_aclnn._optim.rows import reset_rows
 from jax_aclnn._optim.settings import UNSTORED_ZERO, Rate, Scalar
 from jax_aclnn._optim.stepping import Settings, Transformation, optimizer
 from jax_aclnn._optim.updates import apply_updates
@@ -34,6 +35,7 @@ __all__ = [
     "ftrl",
     "lazy",
     "lazy_adam",
+    "reset_rows",
     "rowwise_adagrad",
     "rowwise_adam",
     "sgd",

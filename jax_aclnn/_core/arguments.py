@@ -1,6 +1,7 @@
 """Converts and checks what users pass. Every error starts with the name of the op."""
 
 import contextlib
+import numbers
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, get_args
@@ -219,13 +220,49 @@ def as_indices(op: str, name: str, ids: ArrayInput, mode: str = "raise", bound: 
         isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(ids)
     ):
         return as_array(op, name, ids)
-    with _converting(op, name, ids):
-        host = np.asarray(ids, np.int32 if adapts(ids) and np.size(ids) == 0 else None)
+    host = ids_on_host(op, name, ids)
     if not _fits(host):
         if host.dtype.kind != "u" or mode == "raise" or not 0 < bound <= _limits(host).max:
             raise _truncation(op, name, host, "Reduce the ids in NumPy first")
         host = host % bound if mode == "wrap" else np.minimum(host, bound)
     return _converted(op, name, host)
+
+
+def ids_on_host(op: str, name: str, ids: Any) -> np.ndarray:
+    """As NumPy reads them, but no integer becomes a float. Strings, lists and nulls are errors."""
+    with _converting(op, name, ids):
+        host = np.asarray(ids, np.int32 if adapts(ids) and np.size(ids) == 0 else None)
+    if host.dtype.kind in "OSUT" or (host.dtype.kind == "f" and not isinstance(ids, np.ndarray)):
+        return _read_as_integers(op, name, np.asarray(ids, object), host)
+    return host
+
+
+def _read_as_integers(op: str, name: str, items: np.ndarray, host: np.ndarray) -> np.ndarray:
+    """For items that NumPy has read as `host`, which is not of integers."""
+    for i, item in enumerate(items.flat):
+        if isinstance(item, str | bytes):
+            fault = f"the string {item!r} at position {i}. Map strings to integer ids first"
+        elif np.ndim(item):
+            fault = f"a list at position {i}. Make a batch of lists with ja.Ragged.from_lists"
+        elif not isinstance(item, numbers.Number | np.generic) or item != item:
+            fault = f'a null at position {i}. Fill nulls with -1, and pass out_of_range="ignore"'
+        else:
+            continue
+        raise TypeError(f"{op}: {name} must be integers, but hold {fault}.")
+    if not all(isinstance(item, numbers.Integral) for item in items.flat):
+        return host.astype(float)  # The caller refuses it by its dtype.
+    with _converting(op, name, host):
+        integers = [int(item) for item in items.flat]
+        return np.array(
+            integers, "int64" if max(integers, default=0) < 2**63 else "uint64"
+        ).reshape(items.shape)
+
+
+def narrowed(op: str, name: str, ids: np.ndarray) -> np.ndarray:
+    """A copy in the dtype that JAX will give them."""
+    if not _fits(ids):
+        raise _truncation(op, name, ids, "Reduce the ids in NumPy first")
+    return ids.astype(_limits(ids).dtype)
 
 
 def check_out_of_range(op: str, mode: Any) -> None:

@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_aclnn._core.arrays import zeros_like
+from jax_aclnn._backends import current_backend
+from jax_aclnn._core.arguments import as_kernel_integers
+from jax_aclnn._core.arrays import replicated, zeros_like
 from jax_aclnn._core.backend import Call
 from jax_aclnn._core.bounds import checked_ids, fill_where, in_range
-from jax_aclnn._core.dtypes import widened
+from jax_aclnn._core.dtypes import exceeds, widened
 from jax_aclnn._core.partition import Plan
 from jax_aclnn._core.primitive import Dispatch, Operands, Params, Primitive, Results, Tangents
 from jax_aclnn._core.site import Site
@@ -117,6 +119,17 @@ def with_tangents(x: W, dx: Tangents) -> W:
     """The operands of a write, with tangents in place of the table and the values."""
     moved = {k: dx[k] if k in dx else zeros_like(getattr(x, k)) for k in ("table", "values")}
     return x.but(**moved)
+
+
+def checked_rows_or_none(op: str, ids: Array, bound: int) -> Array:
+    """Flat, signed ids, of which -1 names no row. Any other outside the table is an error, and
+    becomes -1 where nothing can raise."""
+    ids = replicated(as_kernel_integers(op, "ids", ids))
+    absent = ids == -1 if ids.dtype.kind == "i" else jnp.zeros_like(ids, bool)
+    p = Params(op=op, backend=current_backend())
+    ids = checked_ids(jnp.where(absent, 0, ids), bound, 0, p)
+    signed = ids.astype("int64" if exceeds(bound, "int32") else "int32")
+    return jnp.where(in_range(ids, bound) & ~absent, signed, -1).ravel()
 
 
 def check_room(op: str, bound: int, ids: Array, p: IndexParams) -> None:

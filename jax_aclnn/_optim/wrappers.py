@@ -10,6 +10,7 @@ from jax_aclnn._backends import current_backend
 from jax_aclnn._core.dtypes import widened
 from jax_aclnn._core.workarounds import order_after, widen
 from jax_aclnn._ops.portable import zero_unless
+from jax_aclnn._optim.rows import NOT_BY_ROWS, owners_of
 from jax_aclnn._optim.stepping import SparseChange
 from jax_aclnn._optim.updates import as_array
 from jax_aclnn._sparse import shortcuts
@@ -67,7 +68,7 @@ def lazy(transformation: Any) -> Any:
         tables = grads if params is None else structure.flatten_up_to(params)
         old, state_structure = jax.tree.flatten(state)
         counts = {i: rows.ids.shape[0] for i, rows in named.items()}
-        owners = _owners(inner, structure, tables, counts, len(old))
+        owners = owners_of("lazy", inner, structure, tables, counts, len(old))
 
         small_grads = [named[i].gradient if i in named else g for i, g in enumerate(grads)]
         small_state = [
@@ -121,7 +122,7 @@ class _NamedRows:
     def put(self, table: Any, rows: Array) -> Array:
         table = as_array(table)
         if rows.shape != (*self.ids.shape, *table.shape[1:]):
-            raise ValueError(_NOT_BY_ROWS.format(table.shape))
+            raise ValueError(NOT_BY_ROWS.format("lazy", table.shape))
         new = self._params.put(table, self.ids, rows)
         SparseChange.note(table, new, self._like)
         return new
@@ -132,56 +133,6 @@ class _NamedRows:
         if isinstance(table, jax.core.Tracer) and widened(table.dtype) == steps.dtype:
             applied = table, self._params.put(table, self.ids, widen(self.take(table)) + steps)
         return with_values(self._like, zero_unless(self.ids < self._params.bound, rows), applied)
-
-
-_NOT_BY_ROWS = (
-    "lazy: the transformation's state has a leaf of shape {}, which depends on the size of a table "
-    "but does not have a row for each of its rows. Give that table an elementwise transformation, "
-    "with optax.partition."
-)
-
-
-def _owners(
-    inner: Any, structure: Any, params: list[Any], sparse: dict[int, int], count: int
-) -> list[int | None]:
-    """For each leaf of the state, the number of the table whose rows it follows, or None.
-
-    Shapes alone cannot tell, because a table and a dense parameter may have the same shape. So this
-    makes table i longer by i + 1 rows, and sees which leaves of the state grow by that much.
-
-    `sparse` maps each table's number to the size of its small table. The state for that size must
-    differ only in its number of rows.
-    """
-
-    def state_shapes(growth: dict[int, int]) -> list[tuple[int, ...]]:
-        types = [
-            jax.ShapeDtypeStruct((x.shape[0] + growth[i], *x.shape[1:]), x.dtype)
-            if i in growth
-            else jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x))
-            for i, x in enumerate(params)
-        ]
-        return [
-            x.shape for x in jax.tree.leaves(jax.eval_shape(inner.init, structure.unflatten(types)))
-        ]
-
-    usual, grown = state_shapes(dict.fromkeys(sparse, 0)), state_shapes({i: i + 1 for i in sparse})
-    small = state_shapes({i: size - params[i].shape[0] for i, size in sparse.items()})
-    if len(usual) != count:
-        raise ValueError(f"lazy: expected a state of {len(usual)} arrays, got one of {count}")
-
-    def owner(before: tuple[int, ...], after: tuple[int, ...]) -> int | None:
-        if before == after:
-            return None
-        i = after[0] - before[0] - 1 if before and before[1:] == after[1:] else None
-        if i not in sparse or before[0] != params[i].shape[0]:
-            raise ValueError(_NOT_BY_ROWS.format(before))
-        return i
-
-    owners = [owner(*pair) for pair in zip(usual, grown, strict=True)]
-    for before, after, i in zip(usual, small, owners, strict=True):
-        if after != (before if i is None else (sparse[i], *before[1:])):
-            raise ValueError(_NOT_BY_ROWS.format(before))
-    return owners
 
 
 def apply_if_finite(optimizer: Any, max_consecutive_errors: int) -> Any:

@@ -2,7 +2,8 @@
 
 import collections
 import dataclasses
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Literal
 
 import jax
@@ -11,10 +12,10 @@ from jax import Array
 
 from jax_aclnn._core import arguments
 from jax_aclnn._core.arguments import ArrayInput
+from jax_aclnn._core.dtypes import widened
 from jax_aclnn._ops.embedding_bag import as_weights
+from jax_aclnn._ops.feature_bags import Slot
 from jax_aclnn._tables.specs import Feature, Ragged, Table
-
-OP = "TableSet.lookup"
 
 
 @jax.tree_util.register_dataclass
@@ -30,7 +31,14 @@ class Input:
 
     @property
     def batch(self) -> int:
-        return self.ids.shape[0] if self.offsets is None else self.offsets.shape[0] - 1
+        if self.offsets is None:
+            return self.ids.shape[0]
+        return self.shards * (self.offsets.shape[-1] - 1)
+
+    @property
+    def shards(self) -> int:
+        """Of a Ragged."""
+        return math.prod(self.ids.shape[:-1])
 
 
 def as_input(
@@ -59,30 +67,78 @@ def as_input(
                 f"{op}: the ids of {feature} must have shape {shapes}, got {ids.shape}"
             )
         return Input(ids)
-    if spec.mode is None:
-        raise ValueError(f"{op}: {feature} is not pooled, so it takes an array and not a Ragged")
     ids, offsets = integers("ids", given.ids, mode), integers("offsets", given.offsets, "raise")
-    if ids.ndim != 1 or offsets.ndim != 1 or offsets.size == 0:
+    if (
+        not 1 <= ids.ndim == offsets.ndim <= 2
+        or ids.shape[:-1] != offsets.shape[:-1]
+        or offsets.size == 0
+    ):
         raise ValueError(
-            f"{op}: {feature} must have 1-D ids and batch + 1 offsets, got shapes {ids.shape} and "
-            f"{offsets.shape}"
+            f"{op}: {feature} must have 1-D ids and batch + 1 offsets, or a row of each for every "
+            f"shard, got shapes {ids.shape} and {offsets.shape}"
         )
     if given.weights is None:
         return Input(ids, offsets)
     label = f"the weights of {feature}"
-    weights = as_weights(op, label, given.weights, dtype)
+    weights = given.weights
+    if getattr(weights, "dtype", None) in (np.float32, np.float64):  # `from_lists` knows no table.
+        weights = arguments.as_array(op, label, weights).astype(widened(dtype))
+    weights = as_weights(op, label, weights, dtype)
     if weights.shape != ids.shape:
         raise ValueError(f"{op}: {label} must have shape {ids.shape}, got {weights.shape}")
     return Input(ids, offsets, weights)
 
 
 def check_batch(op: str, inputs: Mapping[str, Input]) -> None:
-    """Blames a feature that differs from most."""
-    for usual, _ in collections.Counter(x.batch for x in inputs.values()).most_common(1):
-        model = next(name for name, x in inputs.items() if x.batch == usual)
-        for name, x in inputs.items():
-            if x.batch != usual:
+    """Blames a feature that differs from most of the dense ones, whose batch is plain to see."""
+    ragged = {name: x for name, x in inputs.items() if x.offsets is not None}
+    dense = {name: x for name, x in inputs.items() if name not in ragged}
+    for name, model in _odd_one({n: x.batch for n, x in inputs.items()}, dense or ragged):
+        raise ValueError(
+            f"{op}: feature {name!r} has a batch of {inputs[name].batch}, but {model!r} has "
+            f"{inputs[model].batch}" + ". A Ragged has batch + 1 offsets" * (name in ragged)
+        )
+    for name, model in _odd_one({n: x.shards for n, x in ragged.items()}, ragged):
+        raise ValueError(
+            f"{op}: feature {name!r} has {ragged[name].shards} shards, but {model!r} has "
+            f"{ragged[model].shards}. Give every Ragged of a batch the same shards."
+        )
+
+
+def _odd_one(sizes: Mapping[str, int], voters: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Each name whose size is not the most common among the voters, and a voter that has that."""
+    for usual, _ in collections.Counter(sizes[name] for name in voters).most_common(1):
+        model = next(name for name in voters if sizes[name] == usual)
+        yield from ((name, model) for name, size in sizes.items() if size != usual)
+
+
+def check_values(op: str, slots: Sequence[Slot], inputs: Mapping[str, Input]) -> None:
+    """The checks of the kernel, in its order and its words, on the host."""
+
+    def first(bad: np.ndarray, values: np.ndarray, slot: Slot) -> Iterator[tuple[int, str]]:
+        if bad.any():
+            at = tuple(map(int, np.unravel_index(bad.argmax(), bad.shape)))
+            yield values[at], f"position {at[0] if len(at) == 1 else at} of feature {slot.name!r}"
+
+    arrays = [(slot, jax.device_get(inputs[slot.name])) for slot in slots]
+    for slot, x in arrays:
+        if x.offsets is not None:
+            bad = (np.diff(x.offsets.astype("int64"), prepend=0) < 0) | (
+                x.offsets > x.ids.shape[-1]
+            )
+            bad[..., 0] = x.offsets[..., 0] != 0
+            for offset, place in first(bad, x.offsets, slot):
                 raise ValueError(
-                    f"{op}: feature {name!r} has a batch of {x.batch}, but {model!r} has {usual}"
-                    + ". A Ragged has batch + 1 offsets" * (x.offsets is not None)
+                    f"{op}: offsets must start at 0, never decrease and not pass the end of the "
+                    f"{x.ids.shape[-1]} indices, got {offset} at {place}"
                 )
+    for slot, x in arrays:
+        bad = ((x.ids < 0) | (x.ids >= slot.rows)) & (slot.out_of_range == "raise")
+        if x.offsets is not None:
+            bad &= np.arange(x.ids.shape[-1]) < x.offsets[..., -1:]
+        for index, place in first(bad, x.ids, slot):
+            raise ValueError(
+                f"{op}: index {index} at {place} is out of range for an axis of size {slot.rows}. "
+                'Pass out_of_range="ignore" to skip such indices, or "wrap" to take them '
+                "modulo the size."
+            )

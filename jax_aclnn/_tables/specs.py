@@ -2,27 +2,39 @@
 
 import contextlib
 import dataclasses
-from typing import get_args
+from typing import Any, get_args
 
 import jax
 import numpy as np
 from jax.typing import DTypeLike
 
 from jax_aclnn._core import arguments
-from jax_aclnn._core.arguments import ArrayInput
+from jax_aclnn._core.arguments import ArrayInput, OutOfRange
 from jax_aclnn._core.dtypes import FLOATS
 from jax_aclnn._ops.feature_bags import Pooling
+from jax_aclnn._tables import lists
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """The shape and the float dtype of one table of a `TableSet`."""
+    """The shape and the float dtype of one table of a `TableSet`.
+
+    Tables of different groups lie in different arrays, so each group can have its own optimizer.
+    """
 
     rows: int
     width: int
     dtype: DTypeLike = "float32"
+    group: str | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
+        # Checkpoints turn the key of an array into the name of a file or into part of a path.
+        if self.group is not None and not (
+            isinstance(self.group, str) and self.group and "/" not in self.group
+        ):
+            raise ValueError(
+                f"Table: group must be None, or a name with no '/', got {self.group!r}"
+            )
         for name in ("rows", "width"):
             if (size := arguments.as_int("Table", name, getattr(self, name))) < 1:
                 raise ValueError(f"Table: {name} must be at least 1, got {size}")
@@ -43,12 +55,16 @@ class Feature:
 
     `"mean"` divides their sum by the sum of their weights, and `"sqrtn"` by the root of the sum of
     the weights' squares. Weights default to 1, and a zero divisor gives 0. None pools nothing.
+    `out_of_range` overrides that of the call, for this feature.
     """
 
     table: str
     mode: Pooling | None = "mean"
+    out_of_range: OutOfRange | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
+        if self.out_of_range is not None:
+            arguments.check_out_of_range("Feature", self.out_of_range)
         if self.mode is not None:
             arguments.check_choice("Feature", "mode", self.mode, get_args(Pooling))
 
@@ -60,8 +76,30 @@ class Ragged:
 
     The `batch + 1` offsets may end before the ids do, which pads the ids to a static shape.
     `weights` has a differentiable factor for each id.
+
+    A batch in `n` shards has ids of `(n, size)` and offsets of `(n, batch / n + 1)`, which count
+    within their own shard.
     """
 
     ids: ArrayInput
     offsets: ArrayInput
     weights: ArrayInput | None = None
+
+    @classmethod
+    def from_lists(
+        cls, column: Any, *, size: int | None = None, weights: Any = None, shards: int | None = None
+    ) -> "Ragged":
+        """A column with a list of ids for each example, as NumPy arrays. It runs on the host.
+
+        Args:
+            column: Lists of lists, a list column of pandas, Arrow or polars, or a SciPy CSR matrix,
+                whose values become the weights. A null list is empty.
+            size: Pads the ids, or those of each shard, to this length, so that `jit` compiles once.
+            weights: A column like `column`, with a weight for each id.
+            shards: Cuts the batch into this many equal parts, along a new first axis.
+
+        >>> ragged = ja.Ragged.from_lists([[0, 2], None, [1]], size=4)
+        >>> ragged.ids.tolist(), ragged.offsets.tolist()
+        ([0, 2, 1, 0], [0, 2, 2, 3])
+        """
+        return cls(*lists.ragged_arrays(column, size, weights, shards))

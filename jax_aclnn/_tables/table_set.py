@@ -1,6 +1,5 @@
 """`TableSet`: many tables, stored and read as a few arrays."""
 
-import dataclasses
 import types
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -10,33 +9,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_aclnn._backends import current_backend
 from jax_aclnn._core import arguments
 from jax_aclnn._core.arguments import ArrayInput, OutOfRange
 from jax_aclnn._core.arrays import replicated
-from jax_aclnn._core.dtypes import FLOATS, widened
-from jax_aclnn._ops.feature_bags import Given, Slot, index_dtype
-from jax_aclnn._ops.feature_primitives import FeatureArrays, PoolParams, pool_features_p, values_of
+from jax_aclnn._core.dtypes import FLOATS
+from jax_aclnn._ops.feature_bags import Slot
 from jax_aclnn._ops.quantized_table import QuantizedTable, check_packed
-from jax_aclnn._tables.inputs import OP, Input, as_input, check_batch
+from jax_aclnn._tables import description, initial, migration, reading
+from jax_aclnn._tables.inputs import Input, as_input, check_batch, check_values
+from jax_aclnn._tables.layout import Stack, key_of, label_of, stacks_of
+from jax_aclnn._tables.reading import Stored
 from jax_aclnn._tables.specs import Feature, Ragged, Table
 
-Stored = Array | QuantizedTable
+Batch = Mapping[str, ArrayInput | Ragged]
 
-
-@dataclasses.dataclass(frozen=True)
-class _Stack:
-    """The tables of one width and dtype, as one array."""
-
-    spec: Table
-    first_rows: Mapping[str, int]
+_Stack = Stack  # Older pickles look for it here.
 
 
 class TableSet:
     """Many tables and the features that read them, with one kernel call for each width and dtype.
 
     It holds no arrays. Its parameters are a dict of 2-D arrays, named like `"float32x64"`, in which
-    the tables of that dtype and width lie in the order of their sorted names.
+    the tables of that dtype and width lie in the order of their sorted names. The tables of a
+    group have arrays of their own, named like `"wide.float32x64"`.
 
     Args:
         tables: A `Table` for each name.
@@ -68,7 +63,7 @@ class TableSet:
                     f"TableSet: feature {name!r} reads the table {feature.table!r}, which is not "
                     f"one of {sorted(tables)}"
                 )
-        self._stacks = _stacks_of(tables, row_multiple)
+        self._stacks = stacks_of(tables, row_multiple)
 
     @property
     def tables(self) -> Mapping[str, Table]:
@@ -78,14 +73,38 @@ class TableSet:
     def features(self) -> Mapping[str, Feature]:
         return types.MappingProxyType(self._features)
 
+    @property
+    def labels(self) -> dict[str, str]:
+        """The group of each array, or `"default"`: the labels for `optax.partition`."""
+        return {key: label_of(stack.spec) for key, stack in self._stacks.items()}
+
+    def select(self, *features: str) -> "TableSet":
+        """A set with the same parameters and only these features, such as one tower's."""
+        _check_names("TableSet.select", "feature", dict.fromkeys(features), (), self._features)
+        chosen = {name: self._features[name] for name in features}
+        return TableSet(self._tables, chosen, row_multiple=self._row_multiple)
+
     def init(self, key: Array) -> dict[str, Array]:
         """Normal values with a variance of one over the width, as Flax gives an embedding."""
-        specs = {name: stack.spec for name, stack in self._stacks.items()}
+        pairs = zip(self._stacks.items(), jax.random.split(key, len(self._stacks)), strict=True)
         return {
-            name: jax.random.normal(own, (spec.rows, spec.width), spec.dtype) * spec.width**-0.5
-            for (name, spec), own in zip(
-                specs.items(), jax.random.split(key, len(specs)), strict=True
-            )
+            name: initial.values(own, stack.spec.rows, stack.spec) for (name, stack), own in pairs
+        }
+
+    def init_rows(
+        self, key: Array, ids: Mapping[str, ArrayInput]
+    ) -> dict[str, tuple[Array, Array] | None]:
+        """New values for some rows, as the `rows` of `ja.optim.reset_rows`.
+
+        Args:
+            key: A random key. The values are drawn as those of `init` are.
+            ids: Rows of any of the tables, by the table's name. An id of -1 names no row.
+        """
+        op = "TableSet.init_rows"
+        _check_names(op, "table", ids, (), self._tables)
+        pairs = zip(self._stacks.items(), jax.random.split(key, len(self._stacks)), strict=True)
+        return {
+            name: initial.rows(op, own, stack, self._tables, ids) for (name, stack), own in pairs
         }
 
     def pack(self, tables: Mapping[str, ArrayInput | QuantizedTable]) -> dict[str, Any]:
@@ -116,7 +135,7 @@ class TableSet:
     def lookup(
         self,
         params: Mapping[str, Any],
-        features: Mapping[str, ArrayInput | Ragged],
+        features: Batch,
         *,
         out_of_range: OutOfRange = "raise",
     ) -> dict[str, Array]:
@@ -125,17 +144,21 @@ class TableSet:
         Args:
             params: From `init` or `pack`. Any of its arrays may be a `QuantizedTable`.
             features: The ids of each. A pooled one takes `(batch,)`, `(batch, k)` or a `Ragged`,
-                and gives `(batch, width)`. Any other takes `(batch, ...)`, and gives its rows.
+                and gives `(batch, width)`. Any other takes `(batch, ...)` or a `Ragged`, and gives
+                a row for each id.
             out_of_range: For an id outside its own table: `"raise"`, `"ignore"` it, or `"wrap"` it.
+                A `Feature` may override this.
         """
-        stored, inputs = self._operands(OP, params, features, self._features, out_of_range)
-        pooled = _look_up_all(self, stored, inputs, out_of_range)
+        op = "TableSet.lookup"
+        pooled = reading.look_up(
+            op, *self._operands(op, params, features, self._features, out_of_range)
+        )
         return {name: pooled[name] for name in self._features}
 
     def concat(
         self,
         params: Mapping[str, Any],
-        batch: Mapping[str, ArrayInput | Ragged],
+        batch: Batch,
         features: Sequence[str],
         *,
         out_of_range: OutOfRange = "raise",
@@ -156,23 +179,99 @@ class TableSet:
             if name not in self._features or self._features[name].mode is None:
                 fault = "is not pooled" if name in self._features else "is unknown"
                 raise ValueError(f"{op}: feature {name!r} {fault}")
-        return _concat(
-            self, *self._operands(op, params, batch, names, out_of_range), names, out_of_range
-        )
+        return reading.concat(op, *self._operands(op, params, batch, names, out_of_range))
+
+    def check(self, batch: Batch, *, out_of_range: OutOfRange = "raise") -> None:
+        """Raises, on the host, whatever `lookup` would raise for this batch.
+
+        A step that fails loses its donated arrays, and some back ends cannot raise. So call this
+        before the step, on a batch that you do not trust.
+        """
+        op = "TableSet.check"
+        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(batch)):
+            raise TypeError(f"{op}: it reads the batch on the host, so call it outside jit")
+        dtypes = {
+            key: jax.dtypes.canonicalize_dtype(stack.spec.dtype)
+            for key, stack in self._stacks.items()
+        }
+        with (
+            jax.default_device(jax.local_devices(backend="cpu")[0]),
+            jax.ensure_compile_time_eval(),
+        ):
+            slots, inputs = self._inputs(op, batch, self._features, dtypes, out_of_range)
+        check_values(op, slots, inputs)
+
+    def to_json(self) -> str:
+        """The tables and the features, to save beside a checkpoint. This is a stored format."""
+        return description.to_json(self._tables, self._features, self._row_multiple)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "TableSet":
+        """The set that `to_json` described."""
+        tables, features, row_multiple = description.from_json(text)
+        return cls(tables, features, row_multiple=row_multiple)
+
+    def migrate(
+        self,
+        tree: Any,
+        old: "TableSet",
+        *,
+        like: Any,
+        renamed: Mapping[str, str | None] | None = None,
+    ) -> Any:
+        """Moves parameters, an optimizer's state, or a tree of both, from `old` to this set.
+
+        Each table keeps its rows and their state, by its name. A table may grow, or change its
+        dtype or its group. One that vanishes unannounced, shrinks or changes its width is an error.
+
+        Args:
+            tree: Made for `old`. It gives the leaves that are not a table's too.
+            old: The set that `tree` was made for.
+            like: The same tree, freshly made for this set. It gives the new rows, the new tables
+                and the sharding.
+            renamed: `{old name: new name}`, or `{old name: None}` to drop a table.
+
+        >>> old = ja.TableSet({"b": ja.Table(1, 1)}, {})
+        >>> new = ja.TableSet({"a": ja.Table(1, 1), "c": ja.Table(2, 1)}, {})
+        >>> like = new.pack({"a": [[0]], "c": [[0], [0]]})
+        >>> new.migrate(old.pack({"b": [[7]]}), old, like=like, renamed={"b": "c"})["float32x1"]
+        Array([[0.],
+               [7.],
+               [0.]], dtype=float32)
+        """
+        if not isinstance(old, TableSet):
+            raise TypeError(f"TableSet.migrate: old must be a TableSet, got a {type(old).__name__}")
+        before, after = (migration.Layout(each._tables, each._stacks) for each in (old, self))
+        return migration.Migration(before, after, renamed or {}).run(tree, like)
 
     def _operands(
-        self, op: str, params: Any, batch: Any, names: Collection[str], mode: str
-    ) -> tuple[dict[str, Stored], dict[str, Input]]:
+        self, op: str, params: Any, batch: Batch, names: Collection[str], mode: str
+    ) -> tuple[tuple[Slot, ...], list[Stored], dict[str, Input]]:
+        stored = self._stored(op, params)
+        dtypes = {key: getattr(x, "dtype", np.dtype("float32")) for key, x in stored.items()}
+        slots, inputs = self._inputs(op, batch, names, dtypes, mode)
+        return slots, list(stored.values()), inputs
+
+    def _inputs(
+        self,
+        op: str,
+        batch: Batch,
+        names: Collection[str],
+        dtypes: Mapping[str, np.dtype],
+        mode: str,
+    ) -> tuple[tuple[Slot, ...], dict[str, Input]]:
+        """`dtypes` has that of each array's values, which mixed precision may have changed."""
         arguments.check_out_of_range(op, mode)
         _check_names(op, "feature", batch, names, self._features)
-        stored, inputs = self._stored(op, params), {}
+        slots, inputs = [], {}
         for name in names:
             spec = self._features[name]
-            x = stored[_key_of(table := self._tables[spec.table])]
-            dtype = np.dtype("float32") if isinstance(x, QuantizedTable) else x.dtype
-            inputs[name] = as_input(op, name, batch[name], spec, table, dtype, mode)
+            key, own = key_of(table := self._tables[spec.table]), spec.out_of_range or mode
+            inputs[name] = as_input(op, name, batch[name], spec, table, dtypes[key], own)
+            place = list(self._stacks).index(key), self._stacks[key].first_rows[spec.table]
+            slots.append(Slot(name, *place, table.rows, spec.mode, own, inputs[name].form))
         check_batch(op, inputs)
-        return stored, inputs
+        return tuple(slots), inputs
 
     def _stored(self, op: str, params: Mapping[str, Any]) -> dict[str, Stored]:
         _check_names(op, "parameter", params, self._stacks)
@@ -194,63 +293,6 @@ class TableSet:
         return f"TableSet({self._tables}, {self._features}, row_multiple={self._row_multiple})"
 
 
-@arguments.staged(0, 3)
-def _look_up_all(
-    tables: TableSet, params: dict[str, Stored], inputs: dict[str, Input], mode: str
-) -> dict[str, Array]:
-    pooled: dict[str, Array] = {}
-    for stack in tables._stacks.values():
-        if names := [n for n, spec in tables.features.items() if spec.table in stack.first_rows]:
-            pooled |= zip(
-                names, pool_features_p(*_call(OP, tables, params, inputs, names, mode)), strict=True
-            )
-    return pooled
-
-
-@arguments.staged(0, 3, 4)
-def _concat(
-    tables: TableSet,
-    params: dict[str, Stored],
-    inputs: dict[str, Input],
-    names: tuple[str, ...],
-    mode: str,
-) -> Array:
-    x, p = _call("TableSet.concat", tables, params, inputs, names, mode)
-    dtypes = {dtype for _, dtype in map(values_of, x.tables, p.bits)}
-    common = dtypes.pop() if len(dtypes) == 1 else np.result_type(*map(widened, dtypes))
-    if any(widened(dtype) != common for dtype in dtypes):  # The kernel widens only half types.
-        return jnp.concatenate([rows.astype(common) for rows in pool_features_p(x, p)], 1)
-    return pool_features_p(x, p.but(joined=common))[0]
-
-
-def _call(
-    op: str,
-    tables: TableSet,
-    params: Mapping[str, Stored],
-    inputs: Mapping[str, Input],
-    names: Sequence[str],
-    mode: str,
-) -> tuple[FeatureArrays, PoolParams]:
-    keys: dict[str, int] = {}
-    given = []
-    for name in names:
-        spec, x = tables.features[name], inputs[name]
-        key = _key_of(table := tables.tables[spec.table])
-        stack = tables._stacks[key]
-        if (index := index_dtype(stack.spec.rows)) != jax.dtypes.canonicalize_dtype(index):
-            raise ValueError(f"{op}: an array of {stack.spec.rows} rows needs jax_enable_x64")
-        place = keys.setdefault(key, len(keys)), stack.first_rows[spec.table], table.rows
-        slot = Slot(name, *place, spec.mode, mode, x.form)
-        ids = x.ids.astype(index) if index_dtype(table.rows) == np.int64 else x.ids
-        given.append(Given(slot, ids, x.offsets, x.weights))
-    arrays, bits = (
-        [params[key] for key in keys],
-        tuple(getattr(params[key], "bits", 0) for key in keys),
-    )
-    p = PoolParams(op=op, backend=current_backend(), slots=tuple(x.slot for x in given), bits=bits)
-    return FeatureArrays.of(given, *jax.tree.leaves(arrays)), p
-
-
 def _named(what: str, items: Mapping[str, Any], kind: type) -> dict[str, Any]:
     rule = f"TableSet: {what} must map strings to ja.{kind.__name__}"
     if not isinstance(items, Mapping):
@@ -259,22 +301,6 @@ def _named(what: str, items: Mapping[str, Any], kind: type) -> dict[str, Any]:
         if not (isinstance(name, str) and isinstance(item, kind)):
             raise TypeError(f"{rule}, got {name!r}: {item!r}")
     return dict(items)
-
-
-def _key_of(table: Table) -> str:
-    return f"{np.dtype(table.dtype).name}x{table.width}"
-
-
-def _stacks_of(tables: Mapping[str, Table], row_multiple: int) -> dict[str, _Stack]:
-    names: dict[str, list[str]] = {}
-    for name, table in sorted(tables.items()):
-        names.setdefault(_key_of(table), []).append(name)
-    stacks = {}
-    for key, own in sorted(names.items()):
-        *firsts, total = np.cumsum([0, *(tables[name].rows for name in own)]).tolist()
-        spec = dataclasses.replace(tables[own[0]], rows=total + -total % row_multiple)
-        stacks[key] = _Stack(spec, dict(zip(own, firsts, strict=True)))
-    return stacks
 
 
 def _check_names(

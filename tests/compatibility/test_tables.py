@@ -1,5 +1,6 @@
-"""The files in `tables/` hold the two stored layouts. They are never written again."""
+"""The files in `tables/` hold the stored layouts. They are never written again."""
 
+import json
 import pickle
 from pathlib import Path
 
@@ -43,6 +44,29 @@ def test_a_pickled_table_set():
     tables = pickle.loads((STORED / "table_set.pickle").read_bytes())
     assert tables == TABLE_SET
     assert tables.lookup(load("stacked.npz"), {"x": i32([[0, 1]])})["x"].tolist() == [[12, 14]]
+
+
+def test_a_pickled_table_set_migrates_its_parameters():
+    old = pickle.loads((STORED / "table_set.pickle").read_bytes())
+    assert ja.TableSet.from_json(old.to_json()) == old and set(old.labels.values()) == {"default"}
+    tables = {"a": ja.Table(2, 2, group="g")} | {n: x for n, x in old.tables.items() if n != "Z"}
+    new = ja.TableSet(tables, old.features)
+    like = new.pack({name: np.zeros((x.rows, x.width), x.dtype) for name, x in tables.items()})
+    params = new.migrate(load("stacked.npz"), old, like=like, renamed={"Z": "a"})
+    kept = {name: x for name, x in TABLES.items() if name != "Z"}
+    assert_equal(new.unpack(params), kept | {"a": f32([[11, 12], [0, 0]])})
+
+
+def test_the_json_of_a_table_set():
+    text = (STORED / "table_set.json").read_text()
+    tables = ja.TableSet(
+        {"user": ja.Table(7, 4, "bfloat16", group="wide"), "city": ja.Table(3, 2)},
+        {"seen": ja.Feature("user", None, out_of_range="ignore"), "city": ja.Feature("city")},
+        row_multiple=8,
+    )
+    assert ja.TableSet.from_json(text) == tables
+    assert json.loads(tables.to_json()) == json.loads(text)
+    assert tables.labels == {"float32x2": "default", "wide.bfloat16x4": "wide"}
 
 
 @pytest.mark.parametrize("bits", [8, 4])

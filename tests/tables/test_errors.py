@@ -30,6 +30,8 @@ def test_a_bad_id_or_offset_names_its_feature(backend):
         inputs = {name: dataclasses.replace(given, **{field: changed}) if field else changed}
         with refused(OP, f"'{name}'", *patterns, error=RUN_TIME_ERRORS):
             jax.block_until_ready(run(model.stacked(), model.inputs | inputs))
+        with refused("TableSet.check", f"'{name}'", *patterns):
+            model.tables.check(model.inputs | inputs)
 
     check("mean", None, (2, 1), 4, r"index 4\b", r"\(2, 1\)", r"size 4\b")
     check("mean again", None, (3, 0), -1, r"index -1\b", r"\(3, 0\)", r"size 7\b")
@@ -40,6 +42,7 @@ def test_a_bad_id_or_offset_names_its_feature(backend):
         check("weighted mean", "offsets", position, value, "offsets")
         check("weighted mean again", "offsets", position, value, "offsets")
     assert_close(run(model.stacked(), model.inputs), model.expected())
+    model.tables.check(model.inputs)
 
 
 @pytest.mark.needs(Promise.KERNELS)
@@ -63,7 +66,10 @@ def test_bad_offsets_are_an_error_when_ids_are_ignored(backend):
         ("mean", [[0], [1, 2], [], [3]], "cannot be made an array"),
         ("mean", np.int64([0, 1, 2**32, 3]), "truncate"),
         ("mean", np.ma.masked_equal([0, 1, 2, 3], 2), "masked"),
-        ("rows", ja.Ragged(IDS, OFFSETS), "not pooled"),
+        ("mean", ["a", "b", "c", "d"], "the string 'a' at position 0"),
+        ("mean", [0, None, 1, 2], "a null at position 1"),
+        ("mean", [0, 1, 2**64 - 1, 3], f"{2**64 - 1}.*truncate"),
+        ("mean", ja.Ragged(i32([[0], [1]]), i32([[0, 1, 1], [0, 0, 1]])), "shards"),
         ("mean", ja.Ragged(IDS[None], OFFSETS), "1-D ids"),
         ("mean", ja.Ragged(IDS, []), r"batch \+ 1 offsets"),
         ("mean", ja.Ragged(IDS, f32(OFFSETS)), "offsets.*integer dtype"),
@@ -78,6 +84,31 @@ def test_a_bad_input_names_its_feature(name, given, pattern):
     inputs = {key: x for key, x in (model.inputs | {name: given}).items() if x is not None}
     with refused(OP, f"feature '{name}'", pattern):
         jax.eval_shape(lambda params: model.tables.lookup(params, inputs), model.stacked())
+    with refused("TableSet.check", f"feature '{name}'", pattern):
+        model.tables.check(inputs)
+
+
+def test_a_ragged_with_the_starts_of_pytorch_is_blamed_before_a_dense_feature():
+    model = Model.of(
+        {"bags": ("a", "sum", ja.Ragged(IDS, i32([0, 1]))), "dense": ("a", "sum", IDS[:2])}
+    )
+    with refused(OP, "feature 'bags' has a batch of 1", r"batch \+ 1 offsets"):
+        model.tables.lookup(model.stacked(), model.inputs)
+
+
+@pytest.mark.needs(Promise.RAISES)
+def test_a_feature_may_override_out_of_range(backend):
+    modes = {"padded": "ignore", "wrapped": "wrap", "checked": None}
+    features = {name: ja.Feature("t", "sum", out_of_range=mode) for name, mode in modes.items()}
+    tables = ja.TableSet({"t": ja.Table(2, 1)}, features)
+    params, batch = tables.pack({"t": [[1], [2]]}), dict.fromkeys(modes, i32([[0, -1]]))
+    pooled = tables.lookup(params, batch | {"checked": i32([[0, 0]])})
+    assert [x.item() for x in pooled.values()] == [1, 3, 2]
+    with refused(OP, "feature 'checked'", error=RUN_TIME_ERRORS):
+        jax.block_until_ready(tables.lookup(params, batch))
+    with refused("TableSet.check", "feature 'checked'"):
+        tables.check(batch)
+    tables.check(batch, out_of_range="ignore")
 
 
 @pytest.mark.parametrize(
@@ -140,6 +171,11 @@ def test_tables_that_cannot_be_packed(rng):
         (lambda: ja.Table(4, 2, "int32"), "Table: dtype must be"),
         (lambda: ja.Table(4, 2, None), "Table: dtype must be"),
         (lambda: ja.Table(4, 2, "bf16"), "Table: dtype must be"),
+        (lambda: ja.Table(4, 2, group="a/b"), "Table: group must be"),
+        (lambda: ja.Feature("a", out_of_range="clip"), "Feature: out_of_range must be"),
+        (lambda: ja.TableSet(TABLES, {}).select("x"), "feature 'x' is unknown"),
+        (lambda: ja.TableSet.from_json("{}"), "not the text of a TableSet"),
+        (lambda: ja.TableSet.from_json('{"format": 2}'), "has format 2"),
         (lambda: ja.Feature("a", "max"), "Feature: mode must be"),
         (lambda: ja.TableSet(TABLES, {"x": ja.Feature("z")}), "feature 'x' reads the table 'z'"),
         (lambda: ja.TableSet({"a": (4, 2)}, {}), "tables must map strings to ja.Table, got 'a'"),

@@ -73,6 +73,31 @@ def test_a_long_mean_is_summed_before_it_is_divided(backend, dtype):
         assert tables.lookup(params, {"x": given})["x"].tolist() == [[3, 3]]
 
 
+@pytest.mark.parametrize("shards", [None, 2])
+def test_ragged_features_in_shards_and_unpooled(backend, shards):
+    lists, weights = [[2], [0, 1], [], [2, 2]], [[1], [1, 3], [], [2, 2]]
+    features = {"rows": ja.Feature("t", None), "mean": ja.Feature("t"), "one": ja.Feature("t")}
+    tables, size = ja.TableSet({"t": ja.Table(3, 2)}, features), 4 if shards else 8
+    batch = {
+        "rows": ja.Ragged.from_lists(lists, size=size, shards=shards),
+        "mean": ja.Ragged.from_lists(lists, size=size, shards=shards, weights=weights),
+        "one": i32([0, 0, 1, 1]),
+    }
+
+    def loss(params):
+        pooled = tables.lookup(params, batch)
+        return sum(x.sum() for x in pooled.values()), pooled
+
+    grads, pooled = jax.jit(ja.sparse.grad(loss, has_aux=True, strict=True))({"float32x2": W})
+    named = [[2, 0, 1, 3], [2, 2, 3, 3]] if shards else [2, 0, 1, 2, 2, 3, 3, 3]
+    rows = np.vstack([W, f32([0, 0])])[i32(named)]
+    assert_close(
+        pooled,
+        {"rows": rows, "mean": f32([[5, 6], [2.5, 3.5], [0, 0], [5, 6]]), "one": W[[0, 0, 1, 1]]},
+    )
+    assert_close(grads["float32x2"].to_dense(), f32([[3.25] * 2, [3.75] * 2, [5] * 2]))
+
+
 JOINED = {
     "one array": ["weighted sqrtn", "one", "ragged mean", "mean again", "one"],
     "two dtypes": ["half mean", "weighted sum", "half sum", "sqrtn"],

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import importlib
 import pickle
 
 import jax
@@ -11,9 +12,9 @@ import optax
 import pytest
 
 import jax_aclnn as ja
-from helpers import Promise, assert_close, assert_equal, i32
+from helpers import Promise, assert_close, assert_equal, f32, i32
 from ops.test_buffers import compiled, kernel_calls, shaped, temporary_bytes
-from sparse.training import OPTIMIZERS, optimizer
+from sparse.training import OPTIMIZERS, is_row_grad, optimizer
 
 from .model import TABLES, Model, every_kind, few_kinds, weighed
 
@@ -203,3 +204,44 @@ def test_the_nnx_layer_trains_sparsely():
     assert_close(pooled, model.expected("wrap"))
     moved = table - model.table_gradients(cotangents, "wrap")["float32x3"]
     assert_close(after, {"embeddings": {"float32x3": moved}})
+
+
+def test_groups_have_arrays_and_labels_of_their_own():
+    groups = {"a": None, "b": "wide", "c": "wide"}
+    tables = ja.TableSet({name: ja.Table(1, 1, group=group) for name, group in groups.items()}, {})
+    params = tables.pack({"a": [[1]], "b": [[2]], "c": [[3]]})
+    assert_equal(params, {"float32x1": f32([[1]]), "wide.float32x1": f32([[2], [3]])})
+    assert tables.labels == {"float32x1": "default", "wide.float32x1": "wide"}
+
+
+def test_a_selection_takes_the_same_parameters():
+    model = Model.of(few_kinds(), row_multiple=5)
+    tower = model.tables.select("rows", "mean")
+    pooled = tower.lookup(
+        model.stacked(row_multiple=5), {n: model.inputs[n] for n in tower.features}
+    )
+    assert list(pooled) == ["rows", "mean"]
+    assert_close(pooled, {name: model.expected()[name] for name in pooled})
+
+
+@pytest.mark.parametrize("library", ["linen", "equinox"])
+def test_the_other_layers_train_sparsely(library):
+    pytest.importorskip("flax.linen" if library == "linen" else library, exc_type=ImportError)
+    layers = importlib.import_module(f"jax_aclnn.{library}")
+    model, key = Model.of({"mean": every_kind(stray=True)["mean"]}), jax.random.key(0)
+    if library == "linen":
+        layer = layers.EmbedTables(model.tables, out_of_range="wrap")
+        params = layer.init(key, model.inputs)
+        arrays, call = params["params"]["embeddings"], layer.apply
+        joined = layer.apply(params, model.inputs, ["mean"], method="concat")
+    else:
+        params = layers.EmbedTables(model.tables, out_of_range="wrap", key=key)
+        arrays, call = params.embeddings, layers.EmbedTables.__call__
+        joined = params.concat(model.inputs, ["mean"])
+    model.arrays, cotangents = jax.device_get(model.tables.unpack(arrays)), model.cotangents()
+    assert_close(joined, model.expected("wrap")["mean"])
+    grads = ja.sparse.grad(lambda p: weighed(call(p, model.inputs), cotangents), strict=True)(
+        params
+    )
+    (gradient,) = filter(is_row_grad, jax.tree.leaves(grads, is_row_grad))
+    assert_close(gradient.to_dense(), model.table_gradients(cotangents, "wrap")["float32x3"])

@@ -1,5 +1,7 @@
 """A `TableSet` and a quantized table, sharded by rows."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -19,6 +21,7 @@ from helpers import (
 )
 from sharding.four_devices.meshes import each_kind, exchanges, line, put
 from tables.model import Model, every_kind, packed, weighed, with_weights
+from tables.resuming import check_resuming
 
 # The table "b" lies across two shards.
 TABLES = {"a": ja.Table(1022, 4), "b": ja.Table(4, 4), "c": ja.Table(3067, 4)}
@@ -135,3 +138,49 @@ def test_a_constant_table_is_packed_under_shard_map():
         return ja.embedding(ja.quantize(table, 4), ids)
 
     assert np.asarray(lookup(put(mesh, i32([0] * 4), P("x")))).tolist() == [[0, 15]] * 4
+
+
+@pytest.mark.parametrize(("before", "after"), [(4, 4), (4, 2), (1, 4)])
+def test_a_changed_set_resumes_on_any_number_of_devices(tmp_path, before, after):
+    check_resuming(tmp_path, before, after)
+
+
+@each_kind
+def test_a_ragged_in_shards_stays_sharded(kind, rng):
+    mesh, lists = line(kind), [rng.integers(0, 4, n % 5).tolist() for n in range(16)]
+    weights, ids = [[1.0 + i for i in bag] for bag in lists], i32(rng.integers(0, 4, (16, 2)))
+    features = {"bags": ja.Feature("b"), "rows": ja.Feature("b", None), "dense": ja.Feature("a")}
+    tables = ja.TableSet(TABLES, features)
+    params = tables.init(jax.random.key(0))
+
+    def batch_of(shards):
+        ragged = ja.Ragged.from_lists(lists, weights=weights, shards=shards)
+        return {"bags": ragged, "rows": ja.Ragged.from_lists(lists, shards=4), "dense": ids}
+
+    def loss(params, batch):
+        return (tables.concat(params, batch, ["dense", "bags"]) ** 2).sum()
+
+    args = put(mesh, params), put(mesh, batch_of(4), P("x"))
+    compiled = jax.jit(tables.lookup).lower(*args).compile()
+    assert not exchanges(compiled)
+    assert_close(pooled := compiled(*args), tables.lookup(params, batch_of(4)))
+    for x in pooled.values():
+        assert x.sharding.is_equivalent_to(jax.NamedSharding(mesh, P("x")), x.ndim)
+    gradient = jax.jit(
+        lambda *args: ja.sparse.grad(loss, strict=True)(*args)["float32x4"].to_dense()
+    )
+    assert_close(gradient(*args), jax.grad(loss)(params, batch_of(None))["float32x4"])
+
+
+@each_kind
+def test_rows_of_a_sharded_table_are_reset_where_they_lie(kind):
+    opt, table = (
+        ja.optim.rowwise_adagrad(0.1, initial_accumulator_value=3),
+        np.ones((4096, 4), "f4"),
+    )
+    params = put(line(kind), table, P("x"))
+    args = params, jax.tree.map(lambda x: x + 1, opt.init(params)), (i32([4000, -1]), 0.0)
+    compiled = jax.jit(functools.partial(ja.optim.reset_rows, opt)).lower(*args).compile()
+    params, state = jax.device_get(compiled(*args))
+    assert np.flatnonzero(params[:, 0] == 0) == np.flatnonzero(state.sum_of_squares == 3) == [4000]
+    assert max((size for _, size in exchanges(compiled)), default=0) < 1024

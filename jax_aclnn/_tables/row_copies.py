@@ -1,0 +1,82 @@
+"""Copies ranges of rows between arrays, however each is sharded, a few MiB at a time."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_aclnn._ops.embedding import index_copy
+
+_CHUNK_BYTES = 4 << 20
+
+
+class RowCopy(NamedTuple):
+    source: Any  # An array of JAX or of NumPy.
+    first_source_row: int
+    first_row: int
+    rows: int
+
+
+def with_rows_copied(op: str, start: Any, copies: Sequence[RowCopy]) -> Any:
+    """A new array like `start`, with those rows replaced. Each device builds only its own shard."""
+    if not isinstance(start, Array):
+        result = np.array(start)
+        for copy in copies:
+            result[copy.first_row : copy.first_row + copy.rows] = _rows(
+                op, copy.source, copy.first_source_row, copy.rows
+            )
+        return result
+    shards = [
+        _shard_with_rows(op, shard, start.shape, copies) for shard in start.addressable_shards
+    ]
+    if not start.committed:
+        return shards[0]
+    return jax.make_array_from_single_device_arrays(start.shape, start.sharding, shards)
+
+
+@jax.jit(donate_argnums=0)
+def _written(shard: Array, ids: Array, rows: Array) -> Array:
+    return index_copy(shard, 0, ids, rows, out_of_range="ignore")
+
+
+def _shard_with_rows(
+    op: str, shard: Any, shape: tuple[int, ...], copies: Sequence[RowCopy]
+) -> Array:
+    result, (first, end, _) = jnp.copy(shard.data), shard.index[0].indices(shape[0])
+    # Every chunk has this many rows, so that one program writes them all.
+    size = min(end - first, max(_CHUNK_BYTES * len(result) // max(result.nbytes, 1), 1))
+    for copy in copies:
+        last = min(end, copy.first_row + copy.rows)
+        for row in range(max(first, copy.first_row), last, size):
+            count = min(size, last - row)
+            chunk, ids = np.zeros((size, *result.shape[1:]), result.dtype), np.full(size, -1)
+            rows = _rows(op, copy.source, copy.first_source_row + row - copy.first_row, count)
+            chunk[:count] = rows[(slice(None), *shard.index[1:])]
+            ids[:count] = np.arange(count) + row - first
+            result = _written(
+                result, ids, chunk
+            ).block_until_ready()  # Or the chunks would queue up.
+    return result
+
+
+def _rows(op: str, source: Any, first: int, count: int) -> np.ndarray:
+    """On the host. NumPy reads a shard of a CPU device without a copy."""
+    if not isinstance(source, Array):
+        return np.asarray(source)[first : first + count]
+    rows, filled = np.empty((count, *source.shape[1:]), source.dtype), 0
+    for shard in {str(each.index): each for each in source.addressable_shards}.values():
+        begin, end, _ = shard.index[0].indices(len(source))
+        low, high = max(begin, first), min(end, first + count)
+        if low < high:
+            part = np.asarray(shard.data)[low - begin : high - begin]
+            rows[(slice(low - first, high - first), *shard.index[1:])] = part
+            filled += part.size
+    if filled < rows.size:
+        raise ValueError(
+            f"{op}: some rows must move from another process. Restore the old tree as NumPy "
+            "arrays in each process, and migrate that."
+        )
+    return rows

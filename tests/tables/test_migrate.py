@@ -1,0 +1,130 @@
+"""A changed `TableSet` takes over a checkpoint, or refuses it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jax_aclnn as ja
+from helpers import BFLOAT16, W, assert_equal, f32, refused
+from sparse.training import OPTIMIZERS, optimizer, stepped
+
+from .resuming import check_resuming
+
+OP = "TableSet.migrate"
+
+
+def table_set(row_multiple=1, **tables):
+    specs = {name: ja.Table(x, 2) if isinstance(x, int) else x for name, x in tables.items()}
+    return ja.TableSet(specs, {}, row_multiple=row_multiple)
+
+
+def numbered(tables, first=1):
+    """Each row of each array holds its own number, from `first`."""
+    shapes = jax.eval_shape(tables.init, jax.random.key(0))
+    return {
+        k: jnp.zeros_like(x) + jnp.arange(first, first + len(x), dtype=x.dtype)[:, None]
+        for k, x in shapes.items()
+    }
+
+
+def test_the_kept_rows_go_on_as_in_an_unbroken_run(tmp_path):
+    check_resuming(tmp_path, 1, 1)
+
+
+EVERY_OPTIMIZER = {name: optimizer(name) for name in OPTIMIZERS} | {
+    "lazy": ja.optim.apply_if_finite(ja.optim.lazy(optax.adamw(0.1)), 1),
+    "injected": optax.inject_hyperparams(ja.optim.adagrad, hyperparam_dtype="float32")(0.1),
+}
+
+
+@pytest.mark.parametrize("name", EVERY_OPTIMIZER)
+def test_the_state_of_any_optimizer_follows_its_rows(name):
+    half, opt = ja.Table(1, 2, "bfloat16"), EVERY_OPTIMIZER[name]
+    old = table_set(8, a=ja.Table(2, 2, "bfloat16"), b=half)
+    new = table_set(8, a=ja.Table(3, 2, "bfloat16"), A=half)
+
+    def model(tables, first):
+        return {"tables": numbered(tables, first), "head": jnp.full(8, first, "float32")}
+
+    tree = stepped(opt, model(old, 1), model(old, 1))
+    like = model(new, 20), opt.init(model(new, 20))
+    migrated = new.migrate(tree, old, like=like, renamed={"b": "A"})
+    pairs = zip(
+        jax.tree.leaves_with_path(migrated), *map(jax.tree.leaves, (tree, like)), strict=True
+    )
+    for (path, got), saved, fresh in pairs:
+        is_table = "bfloat16x2" in jax.tree_util.keystr(path)
+        assert_equal(got, np.concatenate([saved[2:3], saved[:2], fresh[3:]]) if is_table else saved)
+
+
+def test_tables_swap_their_names_change_their_dtype_and_start_afresh():
+    old, new = table_set(a=1, b=1, c=1, d=1), table_set(a=1, b=1, c=1, d=ja.Table(2, 2, "bfloat16"))
+    renamed = {"a": "b", "b": "a", "c": None}
+    params = new.migrate(numbered(old), old, like=numbered(new, 20), renamed=renamed)
+    expected = {"float32x2": f32([2, 1, 22]), "bfloat16x2": f32([4, 21]).astype(BFLOAT16)}
+    assert_equal({key: x[:, 0] for key, x in params.items()}, expected)
+
+
+@pytest.mark.parametrize(("other", "squares"), [("adagrad", 4), ("rowwise_adagrad", 0)])
+def test_a_table_that_changes_its_group_keeps_whatever_state_fits(other, squares):
+    old, new = table_set(a=1, b=1), table_set(a=1, b=ja.Table(1, 2, group="g"))
+    before = optax.partition({"default": optimizer("adagrad")}, old.labels)
+    after = optax.partition({"default": optimizer("adagrad"), "g": optimizer(other)}, new.labels)
+    tree = stepped(before, numbered(old), numbered(old))
+    params, state = new.migrate(tree, old, like=(numbered(new, 20), after.init(numbered(new))))
+    assert_equal(params["g.float32x2"], tree[0]["float32x2"][1:])
+    moved = state.inner_states["g"].inner_state.sum_of_squares["g.float32x2"]
+    assert (moved == squares).all()
+
+
+def test_quantized_tables_and_numpy_arrays_migrate():
+    old, new = table_set(b=2), table_set(a=1, b=2)
+    tree, like = (jax.tree.map(ja.quantize, x) for x in (numbered(old), numbered(new, 20)))
+    migrated = new.migrate(jax.device_get(tree), old, like=like)["float32x2"]
+    assert_equal(migrated.dequantize()[:, 0], f32([20, 1, 2]))
+    migrated = new.migrate(numbered(old), old, like=jax.device_get(numbered(new, 20)))
+    assert_equal(migrated["float32x2"][:, 0], f32([20, 1, 2]))
+
+
+def test_a_table_of_several_chunks(rng):
+    old, new = table_set(b=1_200_000), table_set(a=3, b=1_200_001)
+    rows = rng.random((1_200_000, 2), "float32")
+    like = {"float32x2": jnp.zeros((1_200_004, 2))}
+    migrated = new.migrate({"float32x2": jnp.asarray(rows)}, old, like=like)
+    assert_equal(migrated["float32x2"], np.pad(rows, [(3, 1), (0, 0)]))
+    assert not like["float32x2"].any()
+
+
+@pytest.mark.parametrize(
+    ("new", "renamed", "pattern"),
+    [
+        ({"a": 2, "c": 3}, {}, "'b' is not in the new set.*renamed"),
+        ({"a": 2, "b": 2}, {}, "'b' cannot go from 3 x 2 to 2 x 2"),
+        ({"a": 2, "b": ja.Table(3, 4)}, {}, "'b' cannot go from 3 x 2 to 3 x 4"),
+        ({"a": 2, "b": 3}, {"c": "b"}, "renamed has 'c'"),
+        ({"a": 2, "b": 3}, {"b": "c"}, "'b' is not in the new set.*'c'"),
+        ({"b": 3}, {"a": "b"}, "'a' and 'b' would both become 'b'"),
+    ],
+    ids=str,
+)
+def test_a_change_that_would_lose_rows_is_refused(new, renamed, pattern):
+    old, new = table_set(a=2, b=3), table_set(**new)
+    with refused(OP, pattern):
+        new.migrate(numbered(old), old, like=numbered(new), renamed=renamed)
+
+
+def test_trees_that_do_not_fit_their_sets_or_each_other_are_refused():
+    old, new = table_set(a=2), table_set(a=3)
+    saved, fresh, adam = numbered(old), numbered(new), optimizer("lazy_adam")
+    for tree, like, pattern in [
+        (fresh, fresh, r"'a' needs a leaf of shape \(2, 2\)"),
+        (saved, saved, "like was not made for the new set"),
+        (optimizer("adagrad").init(saved), adam.init(fresh), "mu/float32x2.*no such leaf"),
+        (adam.init(saved), optimizer("sgd").init(fresh), "mu/float32x2.*no place"),
+        ({"tables": saved, "head": W}, {"tables": fresh}, "head.*no place"),
+        (saved, jax.eval_shape(lambda: fresh), "real arrays"),
+    ]:
+        with refused(OP, pattern):
+            new.migrate(tree, old, like=like)
