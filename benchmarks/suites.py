@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from . import gpu, graph, indexing, measure, programs, tables, threads, training
+from . import columns, gpu, graph, indexing, measure, programs, tables, threads, training
 from . import operators as op
 from .cases import (
     Builder,

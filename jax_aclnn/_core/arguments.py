@@ -232,7 +232,10 @@ def ids_on_host(op: str, name: str, ids: Any) -> np.ndarray:
     """As NumPy reads them, but no integer becomes a float. Strings, lists and nulls are errors."""
     with _converting(op, name, ids):
         host = np.asarray(ids, np.int32 if adapts(ids) and np.size(ids) == 0 else None)
-    if host.dtype.kind in "OSUT" or (host.dtype.kind == "f" and not isinstance(ids, np.ndarray)):
+    was_promoted = host.dtype.kind == "f" and (
+        not isinstance(ids, np.ndarray) or np.isnan(host).any()
+    )
+    if host.dtype.kind in "OSUT" or was_promoted:
         return _read_as_integers(op, name, np.asarray(ids, object), host)
     return host
 

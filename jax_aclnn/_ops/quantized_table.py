@@ -6,7 +6,7 @@ A row is its codes, then a scale and a bias, little-endian, and a value is `code
 import dataclasses
 import functools
 from types import ModuleType
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -57,9 +57,12 @@ class QuantizedTable:
     data: Array  # uint8, with a row for each of the table's.
     bits: int = dataclasses.field(metadata={"static": True})
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        _register_with_flax()  # Here, because unpickling skips `__init__`.
-        return super().__new__(cls)
+    def __post_init__(self) -> None:
+        _register_with_flax()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _register_with_flax()  # Unpickling skips `__post_init__`.
 
     @classmethod
     def from_packed(cls, data: ArrayInput, bits: int) -> "QuantizedTable":

@@ -100,7 +100,7 @@ def check_batch(op: str, inputs: Mapping[str, Input]) -> None:
         )
     for name, model in _odd_one({n: x.shards for n, x in ragged.items()}, ragged):
         raise ValueError(
-            f"{op}: feature {name!r} has {ragged[name].shards} shards, but {model!r} has "
+            f"{op}: feature {name!r} has {ragged[name].shards} shards, but feature {model!r} has "
             f"{ragged[model].shards}. Give every Ragged of a batch the same shards."
         )
 

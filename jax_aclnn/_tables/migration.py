@@ -67,7 +67,8 @@ class Migration:
         if after.width != before.width or after.rows < before.rows:
             raise ValueError(
                 f"{_OP}: the table {name!r} cannot go from {before.rows} x {before.width} to "
-                f"{after.rows} x {after.width}. To start it afresh, pass renamed={{{name!r}: None}}."
+                f"{after.rows} x {after.width}. "
+                f"To start it afresh, pass renamed={{{name!r}: None}}."
             )
 
     def run(self, tree: Any, like: Any) -> Any:

@@ -59,7 +59,11 @@ def assert_is_the_next_step(stored, name, tree):
     paths = list(checkpoints.by_path(tree))
     assert sorted(paths) == sorted(expected)
     for path, leaf in zip(paths, jax.tree.leaves(tree), strict=True):
-        assert_close(leaf, expected[path].astype(leaf.dtype))
+        if "['bfloat16']" in path or name == "clipped":
+            # Those releases did not round the gradient of a half table. Clipping shares its norm.
+            np.testing.assert_allclose(np.float32(leaf), expected[path], rtol=2**-6, atol=2**-10)
+        else:
+            assert_close(leaf, expected[path].astype(leaf.dtype))
 
 
 @each_format

@@ -48,7 +48,8 @@ def test_the_state_of_any_optimizer_follows_its_rows(name):
     def model(tables, first):
         return {"tables": numbered(tables, first), "head": jnp.full(8, first, "float32")}
 
-    tree = stepped(opt, model(old, 1), model(old, 1))
+    with jax.numpy_dtype_promotion("standard"):  # As optax needs.
+        tree = stepped(opt, model(old, 1), model(old, 1))
     like = model(new, 20), opt.init(model(new, 20))
     migrated = new.migrate(tree, old, like=like, renamed={"b": "A"})
     pairs = zip(

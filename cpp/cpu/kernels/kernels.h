@@ -177,7 +177,7 @@ struct RowFinish {
   bool streams_by_id = false;
 };
 
-constexpr int64_t kMostRunRowsAhead = 64;
+constexpr int64_t kMostRunRowsAhead = 72;
 
 // Run r is the positions k from ends[r - 1], or 0, up to ends[r]. Its pooled row is the sum, in
 // order and from zero, of weights[k] * table[rows[k]], over divisors[r].

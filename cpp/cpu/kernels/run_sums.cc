@@ -7,23 +7,33 @@ namespace {
 
 // How far to fetch ahead. With more bytes in flight than this, rows of 1 KiB were half as fast.
 constexpr int64_t kBytesAhead = 8 << 10, kFewestRowsAhead = 4, kRunsAhead = 16;
+constexpr int64_t kTouchedRows = 4;
+
+// Rows that must be converted take so many instructions that few of their page walks overlap, so
+// those of the next few rows are started together. With AVX-512 that pays only for long rows.
+constexpr bool ConvertsSlowly(int64_t values) { return kVectorBytes < 64 || values >= 256; }
 
 // For each run: calls add(k, row) for each of its rows, and then finish(run). The rows' bytes
 // [first_byte, first_byte + bytes) are fetched ahead.
 template <typename Add, typename Finish>
-INLINE void ForRuns(const RunSums& job, int64_t first_byte, int64_t bytes, const Add& add,
-                    const Finish& finish) {
+INLINE void ForRuns(const RunSums& job, int64_t first_byte, int64_t bytes, bool touches,
+                    const Add& add, const Finish& finish) {
   const int64_t row_bytes = job.row_bytes;
   const int64_t* const rows = job.rows;
   const char* const table = job.table;
   const RowPrefetcher prefetch(table, row_bytes, bytes, first_byte);
-  const int64_t ahead = Min(kMostRunRowsAhead, kFewestRowsAhead + kBytesAhead / (bytes + 1));
+  const int64_t ahead =
+      Min(kMostRunRowsAhead - 2 * kTouchedRows, kFewestRowsAhead + kBytesAhead / (bytes + 1));
   const bool fetches = !job.is_cached,
              are_apart = job.pooled_stride_bytes > 2 * row_bytes && !job.bits;
   const RowPrefetcher fetch_pooled(job.pooled, job.pooled_stride_bytes, bytes, first_byte);
   for (int64_t k = 0; fetches && k < ahead; ++k) prefetch(rows[k]);
   for (int64_t run = 0, k = 0; run < job.runs; ++run) {
     for (const int64_t end = job.ends[run]; k < end; ++k) {
+      if (touches && fetches && k % kTouchedRows == 0) {
+        for (int64_t i = kTouchedRows; i < 2 * kTouchedRows; ++i)
+          Prefetch(AddressOfRow(table + first_byte, rows[k + ahead + i], row_bytes));
+      }
       if (fetches) prefetch(rows[k + ahead]);
       add(k, Opaque(table + rows[k] * row_bytes));
     }
@@ -56,7 +66,8 @@ template <typename T, typename Sums>
       sum = Splat(lanes, Sum{});
     });
   };
-  ForRuns(job, first * sizeof(T), size * sizeof(T), add, [&](int64_t run) INLINE_LAMBDA {
+  const bool touches = kIsHalf<T> && ConvertsSlowly(size);
+  ForRuns(job, first * sizeof(T), size * sizeof(T), touches, add, [&](int64_t run) INLINE_LAMBDA {
     if (divisors)
       sums.ForEach([&](auto& sum, int64_t, auto) INLINE_LAMBDA { sum /= divisors[run]; });
     char* const pooled = job.pooled + run * job.pooled_stride_bytes;
@@ -108,7 +119,8 @@ template <int kBits, typename Sums>
     biases = 0;
   };
   // The last strip fetches the factors too.
-  ForRuns(job, first, first + size == code_bytes ? size + Format::kFactorBytes : size, add, finish);
+  ForRuns(job, first, first + size == code_bytes ? size + Format::kFactorBytes : size,
+          ConvertsSlowly(size), add, finish);
 }
 
 template <int kBits>
