@@ -145,7 +145,8 @@ class Plan:
     def run(self, on_shard: Callable[[Sequence[Array]], list[Array]]) -> list[Array]:
         if (trivial := self._without_work()) is not None:
             return trivial
-        mesh = mesh_of(self._operands)
+        if (mesh := mesh_of(self._operands)).empty:  # Constants have no mesh of their own.
+            mesh = jax.sharding.get_abstract_mesh()
         specs = [_spec(self._signature.operands[name], self._assigned) for name in self._names]
         moved = [
             jax.sharding.reshard(x, NamedSharding(mesh, spec))

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_aclnn._core.arrays import resharded, spec_of
+from jax_aclnn._core.arrays import reshaped_from, resharded, spec_of
 from jax_aclnn._core.bounds import Features, bad_offsets, checked_features
 from jax_aclnn._core.dtypes import exceeds
 from jax_aclnn._core.primitive import Params
@@ -118,7 +118,7 @@ class FeatureBags:
         def as_lists(x: Array) -> Array:
             axis = None if self._sharded is None else spec_of(self._sharded)[0]
             x = resharded(x, (axis, *[None] * (x.ndim - 1)), self._sharded)
-            return x.reshape(self._lists, x.size // self._lists)
+            return reshaped_from(x, 0, (self._lists, x.size // self._lists))
 
         pieces = tuple(map(as_lists, arrays))
         sizes = tuple(x.shape[1] for x in pieces)
