@@ -185,6 +185,8 @@ def _error_on_device(actual: Any, wanted: Any) -> Any:
 
 
 def _error(actual: np.ndarray, wanted: np.ndarray) -> float:
+    if actual.dtype.kind in "iu":
+        return float((actual != wanted).any())
     rounding = float(jnp.finfo(actual.dtype).eps)
     actual, wanted = actual.ravel(), wanted.ravel()
     excess = [0.0]

@@ -15,12 +15,14 @@ UNQUANTIZED = "jax_aclnn, float32"
 RAISING = 'jax_aclnn, "raise"'
 DETERMINISTIC = {JAX: "JAX, deterministic", TORCH: "PyTorch, deterministic"}
 
+PANDAS = "pandas"
+FAISS = "faiss"
 COPY = "NumPy, copying"
 
 # A case's ratio is to the fastest of these. Dense optax does more work, so it is reported apart.
-RIVALS = (JAX, TORCH, FBGEMM, COPY, *DETERMINISTIC.values())
+RIVALS = (JAX, TORCH, FBGEMM, PANDAS, FAISS, COPY, *DETERMINISTIC.values())
 
-MODULES = {TORCH: "torch", FBGEMM: "fbgemm_gpu", DENSE: "optax"}
+MODULES = {TORCH: "torch", FBGEMM: "fbgemm_gpu", DENSE: "optax", FAISS: "faiss"}
 
 
 def installed(peer: str) -> bool:

@@ -5,11 +5,12 @@ something new returns rows of a new "kind", and gives that kind a table in `repo
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from . import columns, gpu, graph, indexing, measure, programs, tables, threads, training
+from . import columns, gpu, graph, indexing, keys, measure, programs, tables, threads, training
 from . import operators as op
 from .cases import (
     Builder,
@@ -298,6 +299,21 @@ TABLES = {
     ),
 }
 
+KEYS = {
+    **{
+        f"{build.__name__} 200,000 keys among 2M{suffix}": contested(build, 2 * M, spread)
+        for build in (keys.find, keys.insert)
+        for suffix, spread in _SPREADS.items()
+    },
+    **{
+        f"insert with ten times the capacity{suffix}": functools.partial(
+            keys.tenfold_capacity, 2 * M, spread
+        )
+        for suffix, spread in _SPREADS.items()
+    },
+    "encode 200,000 short strings": keys.encode,
+}
+
 _PASSES = {False: "forward", True: "both passes"}
 
 
@@ -413,6 +429,7 @@ SUITES = {
     "indexing": Suite(indexing_cases(100_000, 2 * M, 2048)),
     "graph": Suite(graph_cases(100_000, 2 * M)),
     "tables": Suite(TABLES, turn_seconds=0.04),
+    "keys": Suite(KEYS, turn_seconds=0.04),
     "threads": Suite(THREADS, rounds=7, on_each_core_count=True),
     # JAX would otherwise take most of the memory at once, and leave too little for PyTorch.
     "gpu": Suite(GPU, environment={"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}, on_gpu=True),

@@ -5,9 +5,10 @@ import pkgutil
 # In a checkout, this folder hides the installed package, which holds the compiled extension.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from jax_aclnn import optim, sparse
+from jax_aclnn import keys, optim, sparse
 from jax_aclnn._backends import backend
 from jax_aclnn._info import __version__, info
+from jax_aclnn._keys.key_map import KeyMap
 from jax_aclnn._ops.embedding import embedding, index_add, index_copy, index_select
 from jax_aclnn._ops.embedding_bag import embedding_bag
 from jax_aclnn._ops.gather import gather, scatter_add
@@ -21,6 +22,7 @@ from jax_aclnn._tables.table_set import TableSet
 
 __all__ = [
     "Feature",
+    "KeyMap",
     "QuantizedTable",
     "Ragged",
     "Table",
@@ -35,6 +37,7 @@ __all__ = [
     "index_copy",
     "index_select",
     "info",
+    "keys",
     "lerp",
     "lerp_inplace",
     "optim",

@@ -25,6 +25,8 @@ void EmbeddingBagBackward(const HostCall& call);
 void EmbeddingBagDots(const HostCall& call);
 void PoolFeatures(const HostCall& call);
 void FeatureTerms(const HostCall& call);
+void FindKeys(const HostCall& call);
+void InsertKeys(const HostCall& call);
 void CheckIndex(const HostCall& call);
 void Report(const HostCall& call);
 void After(const HostCall& call);
@@ -54,6 +56,8 @@ inline constexpr NamedHandler kHandlers[] = {
     {"embedding_bag_dots", EmbeddingBagDots},
     {"pool_features", PoolFeatures},
     {"feature_terms", FeatureTerms},
+    {"find_keys", FindKeys},
+    {"insert_keys", InsertKeys},
     {"check_index", CheckIndex},
     {"report", Report},
     {"after", After},

@@ -244,7 +244,8 @@ def _read_as_integers(op: str, name: str, items: np.ndarray, host: np.ndarray) -
     """For items that NumPy has read as `host`, which is not of integers."""
     for i, item in enumerate(items.flat):
         if isinstance(item, str | bytes):
-            fault = f"the string {item!r} at position {i}. Map strings to integer ids first"
+            fault = f"the string {item!r} at position {i}. Make keys with ja.keys.encode"
+            fault += ", and then ids with ja.keys.hash or a ja.KeyMap"
         elif np.ndim(item):
             fault = f"a list at position {i}. Make a batch of lists with ja.Ragged.from_lists"
         elif not isinstance(item, numbers.Number | np.generic) or item != item:

@@ -76,6 +76,7 @@ def as_input(
         raise ValueError(
             f"{op}: {feature} must have 1-D ids and batch + 1 offsets, or a row of each for every "
             f"shard, got shapes {ids.shape} and {offsets.shape}"
+            + ". Hash or map its keys first" * (ids.shape[offsets.ndim :] == (2,))
         )
     if given.weights is None:
         return Input(ids, offsets)

@@ -8,15 +8,18 @@ import jax
 import numpy as np
 
 from jax_aclnn._core import arguments
+from jax_aclnn._core.columns import is_from, is_null
+from jax_aclnn._keys.encoding import keys_of
+from jax_aclnn._keys.hashing import ALL_ONES
 
 _OP = "Ragged.from_lists"
 
 
 def ragged_arrays(
-    column: Any, size: int | None, weights: Any, shards: int | None
+    column: Any, size: int | None, weights: Any, shards: int | None, keys: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
     """The ids, the offsets and the weights of a `Ragged`."""
-    if _is_from("scipy.sparse", column, "sparray", "spmatrix"):
+    if is_from("scipy.sparse", column, "sparray", "spmatrix"):
         if weights is not None or column.ndim != 2:
             raise ValueError(f"{_OP}: a sparse matrix must be 2-D, and its values are the weights")
         matrix = column.tocsr()
@@ -34,23 +37,17 @@ def ragged_arrays(
         raise ValueError(f"{_OP}: a batch must have fewer than 2**31 ids, got {offsets[-1]}")
     if weights is not None:
         weights = _padded(_as_weights(weights), offsets, size, shards)
-    ids = _padded(_as_ids(values), offsets, size, shards)
+    ids = _padded(_as_keys(values) if keys else _as_ids(values), offsets, size, shards)
     return ids, _in_shards(offsets.astype("int32"), shards), weights
-
-
-def _is_from(library: str, x: Any, *kinds: str) -> bool:
-    """A library that has not been imported cannot have made `x`."""
-    module = sys.modules.get(library)
-    return module is not None and isinstance(x, tuple(getattr(module, kind) for kind in kinds))
 
 
 def _flattened(name: str, column: Any) -> tuple[Any, np.ndarray]:
     """All the values in a form that NumPy reads, and the offsets of the lists."""
-    if _is_from("pandas", column, "Series") and hasattr(column.dtype, "pyarrow_dtype"):
+    if is_from("pandas", column, "Series") and hasattr(column.dtype, "pyarrow_dtype"):
         column = sys.modules["pyarrow"].array(column)
-    if _is_from("pyarrow", column, "Array", "ChunkedArray"):
+    if is_from("pyarrow", column, "Array", "ChunkedArray"):
         return _from_arrow(name, column)
-    if _is_from("polars", column, "Series"):
+    if is_from("polars", column, "Series"):
         return _from_polars(name, column)
     if isinstance(column, np.ndarray | jax.Array) and column.ndim == 2:
         return column.ravel(), np.arange(len(column) + 1) * column.shape[1]
@@ -61,7 +58,7 @@ def _flattened(name: str, column: Any) -> tuple[Any, np.ndarray]:
         or not np.iterable(column)
     ):
         raise _not_lists(name, f"a {type(column).__name__}")
-    bags: list[Any] = [() if _is_null(bag) else bag for bag in column]
+    bags: list[Any] = [() if is_null(bag) else bag for bag in column]
     for i, bag in enumerate(bags):
         if (
             isinstance(bag, str | bytes | dict)
@@ -80,11 +77,6 @@ def _flattened(name: str, column: Any) -> tuple[Any, np.ndarray]:
             bag.tolist() if hasattr(bag, "tolist") else bag for bag in filled
         )
     ), offsets
-
-
-def _is_null(bag: Any) -> bool:
-    missing = getattr(sys.modules.get("pandas"), "NA", None)
-    return bag is None or bag is missing or (isinstance(bag, float) and bag != bag)
 
 
 def _not_lists(name: str, got: str) -> TypeError:
@@ -149,6 +141,13 @@ def _as_ids(values: Any) -> np.ndarray:
     return arguments.narrowed(_OP, "column", ids)
 
 
+def _as_keys(values: Any) -> np.ndarray:
+    keys = keys_of(_OP, values)
+    if keys.ndim != 2:
+        raise TypeError(f"{_OP}: the lists must hold integers, strings or bytes, got more lists")
+    return keys
+
+
 def _as_weights(values: Any) -> np.ndarray:
     weights = np.asarray(values)
     if weights.dtype.kind not in "biufV" or weights.ndim != 1:
@@ -188,7 +187,9 @@ def _padded(
     if longest > size:
         whose = "the batch has" if shards is None else "a shard has"
         raise ValueError(f"{_OP}: {whose} {longest} ids, which is more than size={size}")
-    padded = np.zeros((count, size), values.dtype)
+    # Keys are padded with the missing key, so that a KeyMap gives the padding no id.
+    padding = ALL_ONES if values.ndim == 2 else 0
+    padded = np.full((count, size, *values.shape[1:]), padding, values.dtype)
     for row, part in zip(padded, parts, strict=True):
         row[: len(part)] = part
     return padded[0] if shards is None else padded

@@ -87,7 +87,7 @@ class Ragged:
 
     @classmethod
     def from_lists(
-        cls, column: Any, *, size: int | None = None, weights: Any = None, shards: int | None = None
+        cls, column: Any, *, size: int | None = None, weights: Any = None, shards: int | None = None, keys: bool = False
     ) -> "Ragged":
         """A column with a list of ids for each example, as NumPy arrays. It runs on the host.
 
@@ -97,9 +97,20 @@ class Ragged:
             size: Pads the ids, or those of each shard, to this length, so that `jit` compiles once.
             weights: A column like `column`, with a weight for each id.
             shards: Cuts the batch into this many equal parts, along a new first axis.
+            keys: If true, the lists hold what `ja.keys.encode` takes, and `ids` holds their keys.
+                Hash or map those, and pass the result to `with_ids`.
 
         >>> ragged = ja.Ragged.from_lists([[0, 2], None, [1]], size=4)
         >>> ragged.ids.tolist(), ragged.offsets.tolist()
         ([0, 2, 1, 0], [0, 2, 2, 3])
         """
-        return cls(*lists.ragged_arrays(column, size, weights, shards))
+        return cls(*lists.ragged_arrays(column, size, weights, shards, keys))
+
+    def with_ids(self, ids: ArrayInput) -> "Ragged":
+        """The same bags and weights, with other ids.
+
+        >>> tags = ja.Ragged.from_lists([["a"], [], [7]], keys=True)
+        >>> tags.with_ids(ja.keys.hash(tags.ids, 1000)).ids.tolist()
+        [831, 855]
+        """
+        return dataclasses.replace(self, ids=ids)

@@ -69,6 +69,8 @@ Example IndexCopy(Draw& draw);
 Example CheckIndex(Draw& draw);
 Example PoolFeatures(Draw& draw);
 Example FeatureTerms(Draw& draw);
+Example FindKeys(Draw& draw);
+Example InsertKeys(Draw& draw);
 Example Report(Draw& draw);
 Example After(Draw& draw);
 Example Gather(Draw& draw);

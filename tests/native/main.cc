@@ -25,6 +25,8 @@ constexpr Subject kSubjects[] = {
     {"check_index", CheckIndex},
     {"pool_features", PoolFeatures},
     {"feature_terms", FeatureTerms},
+    {"find_keys", FindKeys},
+    {"insert_keys", InsertKeys},
     {"report", Report},
     {"gather", Gather},
     {"scatter_add", ScatterAdd},

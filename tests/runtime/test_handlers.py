@@ -58,6 +58,9 @@ KEYS = named(sender_keys=SENT, receiver_keys=RECEIVED, key_weights=PER_EDGE)
 EDGES = KEYS + SORT + named(senders=IDS, receivers=IDS, rows=SENT)
 FEATURES = named(weights=floats(4), offsets=OFFSETS, ids=IDS)
 SLOTS = {"slots": "0 0 5 mean raise weighted", "features": "'a'"}
+WORDS = {"keys": (4, 2), "held": (5, 2), "slots": (10, 3), "stamps": (5,), "counters": (7,)}
+# Missing keys, and an empty map.
+KEY_MAP = [(k, np.full(s, 2**32 - 1 if len(s) == 2 else 0, np.uint32)) for k, s in WORDS.items()]
 KEYED = ROWS | {"reversed": 0, "reduce": "sum"}
 
 # The last operand of each is one that it cannot do without.
@@ -112,6 +115,10 @@ VALID_CALLS = {
         named(weights=floats(4), offsets=ints(1), ids=IDS),
         named(ids=IDS, sources=IDS, scales=floats(4)),
         SLOTS | {"bound": 5, "sources": "0 1"},
+    ),
+    "find_keys": RawCall(KEY_MAP[::2], named(ids=IDS), {}),
+    "insert_keys": RawCall(
+        KEY_MAP, named(ids=IDS, fresh=IDS) + KEY_MAP[1:], {"admit": 1, "evicts": 1, "lasting": 0}
     ),
     "sparse_merge": RawCall(TERMS[::-1], named(merged=VALUES, firsts=IDS), SPARSE),
     "sparse_add": RawCall(TERMS + named(table=TABLE), named(table=TABLE), SPARSE),

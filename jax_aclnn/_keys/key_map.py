@@ -1,0 +1,150 @@
+"""`KeyMap`: an id of its own for each key."""
+
+import dataclasses
+import numbers
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_aclnn._backends import BACKENDS
+from jax_aclnn._core import arguments
+from jax_aclnn._core.arguments import ArrayInput
+from jax_aclnn._core.primitive import Params
+from jax_aclnn._keys.hashing import ALL_ONES, as_keys
+from jax_aclnn._keys.primitives import InsertParams, Keyed, find_keys_p, insert_keys_p
+
+State = dict[str, Array]
+
+_MOST_IDS = 2**31 - 2
+# The words of "counters" that hold each total, the low one first.
+_TOTALS = {"size": slice(0, 1), "evicted": slice(3, 5), "refused": slice(5, 7)}
+
+
+@dataclasses.dataclass(frozen=True)
+class KeyMap:
+    """Gives distinct keys distinct ids below `capacity`. It holds no arrays, and runs on the CPU.
+
+    Args:
+        capacity: How many keys it can hold, which is the rows of the table that it serves.
+        evict: What a new key gets when the map is full. With None it gets -1. With `"lru"` it takes
+            the id of a key that has not been inserted for long.
+        admit: The chance that a new key gets in, each time that `insert` sees it.
+
+    >>> keymap = ja.KeyMap(100)
+    >>> ids, fresh, state = keymap.insert(keymap.init(), ja.keys.encode([50, 9, 50, None]))
+    >>> ids.tolist(), fresh.tolist(), keymap.find(state, ja.keys.encode([9, "new"])).tolist()
+    ([0, 1, 0, -1], [0, 1, -1, -1], [1, -1])
+    """
+
+    capacity: int
+    evict: Literal["lru"] | None = dataclasses.field(default=None, kw_only=True)
+    admit: float = dataclasses.field(default=1.0, kw_only=True)
+
+    def __post_init__(self) -> None:
+        capacity = arguments.as_int("KeyMap", "capacity", self.capacity)
+        if not 1 <= capacity <= _MOST_IDS:
+            raise ValueError(f"KeyMap: capacity must be from 1 to {_MOST_IDS}, got {capacity}")
+        if self.evict not in (None, "lru"):
+            raise ValueError(f'KeyMap: evict must be None or "lru", got {self.evict!r}')
+        if not (isinstance(self.admit, numbers.Real) and 0 < self.admit <= 1):
+            raise ValueError(f"KeyMap: admit must be above 0 and at most 1, got {self.admit!r}")
+        object.__setattr__(self, "capacity", capacity)
+        object.__setattr__(self, "admit", float(self.admit))
+
+    def init(self) -> State:
+        """An empty map, as a dict of uint32 arrays on the CPU. Its layout is a stored format."""
+        # Only an accelerator needs arrays to be bound to the CPU, which would keep them off a mesh.
+        device = None if jax.default_backend() == "cpu" else jax.local_devices(backend="cpu")[0]
+        return {
+            name: jnp.full(shape, ALL_ONES if len(shape) == 2 else 0, "uint32", device=device)
+            for name, shape in self._shapes().items()
+        }
+
+    def find(self, state: State, keys: ArrayInput) -> Array:
+        """The int32 id of each key, or -1 if it is absent or missing."""
+        op = "KeyMap.find"
+        state = self._checked(op, state)
+        x = Keyed(as_keys(op, keys), state["slots"], state["counters"])
+        return find_keys_p(x, Params(op=op, backend=BACKENDS["cpu"]))[0]
+
+    def insert(self, state: State, keys: ArrayInput) -> tuple[Array, Array, State]:
+        """Gives ids to new keys, in order of first appearance, and marks the others as used.
+
+        Under `jit`, donate the state. It is then updated in place, and not copied.
+
+        Returns:
+            `ids`, as `find` would now give them; `fresh`, which has each id that this call handed
+            out at its key's first position, and -1 elsewhere; and the new state.
+        """
+        op = "KeyMap.insert"
+        old = self._checked(op, state)
+        x = Keyed(as_keys(op, keys), old["slots"], old["counters"], old["keys"], old["stamps"])
+        p = InsertParams(op=op, backend=BACKENDS["cpu"], evicts=bool(self.evict), admit=self.admit)
+        ids, fresh, *new = insert_keys_p(x, p)
+        return ids, fresh, dict(zip(("slots", "counters", "keys", "stamps"), new, strict=True))
+
+    def keys(self, state: State) -> Array:
+        """The key of each id, as `(capacity, 2)`. That of an unused id is missing."""
+        return jnp.copy(self._checked("KeyMap.keys", state)["keys"])  # The state may be donated.
+
+    def stats(self, state: State) -> dict[str, Any]:
+        """How many keys it holds (`"size"`), has `"evicted"`, and has `"refused"` for lack of room.
+
+        They are Python integers. Under `jit` they are int32 scalars, which stop at `2**31 - 1`.
+        """
+        counters = self._checked("KeyMap.stats", state)["counters"]
+        if isinstance(counters, jax.core.Tracer):
+            return {name: _saturated(counters[words]) for name, words in _TOTALS.items()}
+        host = np.asarray(counters, "<u4")
+        return {name: int.from_bytes(host[words], "little") for name, words in _TOTALS.items()}
+
+    def migrate(self, state: State, old: "KeyMap") -> State:
+        """The state of `old` as a state of this map. Every key keeps its id and its age."""
+        op = "KeyMap.migrate"
+        if not isinstance(old, KeyMap):
+            raise TypeError(f"{op}: old must be a KeyMap, got a {type(old).__name__}")
+        if old.capacity > self.capacity:
+            raise ValueError(f"{op}: a map cannot shrink from {old.capacity} to {self.capacity}")
+        state = old._checked(op, state)
+        # The ids in use are always the first ones, so inserting their keys in order restores them.
+        ids, _, new = _refill(KeyMap(self.capacity), self.init(), state["keys"])
+        if not isinstance(ids, jax.core.Tracer):
+            used = np.arange(old.capacity)
+            if (np.asarray(ids) != np.where(used < old.stats(state)["size"], used, -1)).any():
+                raise ValueError(f"{op}: the state is damaged: its keys do not match its size")
+        stamps = jnp.pad(state["stamps"], (0, self.capacity - old.capacity))
+        return new | {"stamps": stamps, "counters": jnp.copy(state["counters"])}
+
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        return {
+            "counters": (7,),
+            "keys": (self.capacity, 2),
+            "slots": (8 * self.capacity // 5 + 2, 3),
+            "stamps": (self.capacity,),
+        }
+
+    def _checked(self, op: str, state: Any) -> State:
+        shapes = self._shapes()
+        if not isinstance(state, Mapping) or state.keys() != shapes.keys():
+            raise TypeError(f"{op}: state must be a dict of {list(shapes)}, as `init` gives")
+        arrays = {name: arguments.as_array(op, name, state[name]) for name in shapes}
+        for name, x in arrays.items():
+            if x.shape != shapes[name] or x.dtype != np.uint32:
+                raise ValueError(
+                    f"{op}: for a capacity of {self.capacity}, the state's {name!r} must be uint32 "
+                    f"of shape {shapes[name]}, got {x.dtype} of shape {x.shape}. "
+                    "Use migrate to grow a map."
+                )
+        return arrays
+
+
+_refill = jax.jit(KeyMap.insert, static_argnums=0, donate_argnums=1)
+
+
+def _saturated(words: Array) -> Array:
+    most = np.uint32(2**31 - 1)
+    return jnp.where((words[1:] != 0).any(), most, jnp.minimum(words[0], most)).astype("int32")
