@@ -185,7 +185,7 @@ def _repeat(call: Callable[[], Any], seconds: float, at_least: int = 1) -> list[
 
 @contextlib.contextmanager
 def _turn(contender: Contender) -> Iterator[None]:
-    uses_openmp = contender.library in (peers.TORCH, peers.FBGEMM)
+    uses_openmp = contender.library in (peers.TORCH, peers.FBGEMM, peers.FAISS)
     if uses_openmp:
         cores.move_off_torch_workers()
     yield

@@ -48,7 +48,7 @@ def _temporaries(row: Row) -> str:
 def _growth(row: Row) -> Cells:
     return {
         "Time": _number(row["small"]["ms"]),
-        "Time at tenfold": _number(row["large"]["ms"]),
+        "Time when grown": _number(row["large"]["ms"]),
         "Growth": f"{row['ratio']:.2f}",
         "Spread": f"{max(row[size]['spread'] for size in ('small', 'large')):.0%}",
     }

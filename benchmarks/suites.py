@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from . import columns, gpu, graph, indexing, keys, measure, programs, tables, threads, training
+from . import columns, gpu, graph, indexing, keys, measure, programs, retrieval, tables, threads, training
 from . import operators as op
 from .cases import (
     Builder,
@@ -189,6 +189,8 @@ SCALING = {
 
 MEMORY = {
     "migrate 1M x 32 with Adam's state": columns.migrate,
+    "top_k_rows 1M x 64, 256 queries": lambda _: measure.peak_memory(retrieval.alone(M, 256)),
+    "top_k_rows 10M x 64, 256 queries": lambda _: measure.peak_memory(retrieval.alone(10 * M, 256)),
     "embedding 1M x 64, 262,144 ids": memory(op.embedding, M, 64, 262_144),
     "embedding grad 1M x 64, 65,536 ids": memory(op.embedding_grad, M, 64, 65_536),
     "embedding grad 1M x 64, 65,536 ids, bfloat16": memory(op.embedding_grad, M, 64, 65_536, BF16),
@@ -314,6 +316,19 @@ KEYS = {
     "encode 200,000 short strings": keys.encode,
 }
 
+RETRIEVAL = {
+    **{
+        f"best 100 of 1M x 64, {kind}, {count} queries": contested(retrieval.best, M, count, bits)
+        for kind, bits in {"float32": 0, "8 bits": 8}.items()
+        for count in (1, 8, 64, 256)
+    },
+    **{
+        f"{count} queries, {hardship}": functools.partial(retrieval.slowdown, M, count, hardship)
+        for hardship in retrieval.HARDSHIPS
+        for count in (1, 8, 64, 256)
+    },
+}
+
 _PASSES = {False: "forward", True: "both passes"}
 
 
@@ -430,6 +445,7 @@ SUITES = {
     "graph": Suite(graph_cases(100_000, 2 * M)),
     "tables": Suite(TABLES, turn_seconds=0.04),
     "keys": Suite(KEYS, turn_seconds=0.04),
+    "retrieval": Suite(RETRIEVAL, turn_seconds=0.1),
     "threads": Suite(THREADS, rounds=7, on_each_core_count=True),
     # JAX would otherwise take most of the memory at once, and leave too little for PyTorch.
     "gpu": Suite(GPU, environment={"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}, on_gpu=True),

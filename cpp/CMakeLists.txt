@@ -7,7 +7,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # Link-time optimisation could move AVX code out from behind the check for it.
 set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
-# Fused multiply-add would make the last bit depend on the SIMD level.
+# Fused multiply-add would make the last bit depend on the SIMD level. Only top_k asks for it.
 add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno)
 include_directories(${CMAKE_CURRENT_SOURCE_DIR})
 
@@ -65,7 +65,7 @@ target_link_libraries(handlers PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES ${x86})
   # The -mno flags keep each level what its name says, whatever -march is in CXXFLAGS.
   add_simd_level(baseline -mno-avx)
-  add_simd_level(avx2 -mavx2 -mf16c -mno-fma -mno-avx512f)
+  add_simd_level(avx2 -mavx2 -mf16c -mfma -mno-avx512f)
   add_simd_level(avx512 -mavx512bw -mavx512vl -mf16c)
 else()
   add_simd_level(baseline)

@@ -17,6 +17,8 @@ from jax_aclnn._ops.quantized_table import QuantizedTable, quantize
 from jax_aclnn._ops.scatter import scatter, scatter_reduce
 from jax_aclnn._ops.segment import aggregate, segment_reduce, segment_softmax
 from jax_aclnn._ops.split import split
+from jax_aclnn._retrieval.sampled_softmax import sampled_softmax_loss
+from jax_aclnn._retrieval.top_k import top_k_rows
 from jax_aclnn._tables.specs import Feature, Ragged, Table
 from jax_aclnn._tables.table_set import TableSet
 
@@ -42,6 +44,7 @@ __all__ = [
     "lerp_inplace",
     "optim",
     "quantize",
+    "sampled_softmax_loss",
     "scatter",
     "scatter_add",
     "scatter_reduce",
@@ -49,4 +52,5 @@ __all__ = [
     "segment_softmax",
     "sparse",
     "split",
+    "top_k_rows",
 ]

@@ -27,6 +27,7 @@ void PoolFeatures(const HostCall& call);
 void FeatureTerms(const HostCall& call);
 void FindKeys(const HostCall& call);
 void InsertKeys(const HostCall& call);
+void TopK(const HostCall& call);
 void CheckIndex(const HostCall& call);
 void Report(const HostCall& call);
 void After(const HostCall& call);
@@ -58,6 +59,7 @@ inline constexpr NamedHandler kHandlers[] = {
     {"feature_terms", FeatureTerms},
     {"find_keys", FindKeys},
     {"insert_keys", InsertKeys},
+    {"top_k", TopK},
     {"check_index", CheckIndex},
     {"report", Report},
     {"after", After},

@@ -23,7 +23,9 @@ const std::vector<Level>& Levels() {
     auto* found = new std::vector<Level>{LevelOf("baseline", baseline::ListKernels)};
 #if defined(HAS_AVX2_KERNELS)
     // F16C, which this level uses too, is older than AVX2 on every make of processor.
-    if (__builtin_cpu_supports("avx2")) found->push_back(LevelOf("avx2", avx2::ListKernels));
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+ found->push_back(LevelOf("avx2", avx2::ListKernels));
+}
 #endif
 #if defined(HAS_AVX512_KERNELS)
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {

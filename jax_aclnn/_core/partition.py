@@ -142,6 +142,14 @@ class Plan:
         axis = self._signature.results[0].labels.index(self._scattered)
         return lax.psum_scatter(partial, self.summed_axes, scatter_dimension=axis, tiled=True)
 
+    def own_part(self, whole: Array) -> Array:
+        """What `total` would give, of a result that the devices have merged in some other way."""
+        if self._scattered is None:
+            return whole
+        axis = self._signature.results[0].labels.index(self._scattered)
+        size = whole.shape[axis] // lax.axis_size(self.summed_axes)
+        return lax.dynamic_slice_in_dim(whole, lax.axis_index(self.summed_axes) * size, size, axis)
+
     def run(self, on_shard: Callable[[Sequence[Array]], list[Array]]) -> list[Array]:
         if (trivial := self._without_work()) is not None:
             return trivial

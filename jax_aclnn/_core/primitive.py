@@ -175,6 +175,11 @@ class Primitive(Generic[X, P]):
         """The result, and its mapped axis."""
         raise NotImplementedError
 
+    def one_by_one(self, batch: Batch[X], x: X, p: P) -> tuple[Results, int]:
+        """A batching rule that loops over the mapped axis."""
+        mapped = {name: batch.stacked(name) for name in batch.dims if batch.maps(name)}
+        return jax.lax.map(lambda own: self(x.but(**own), p), mapped), 0
+
     # Its part in the stages of `lowering.py`.
 
     def checked(self, x: X, p: P) -> X:

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.sharding import PartitionSpec
 
 from jax_aclnn._core.partition import Result, Signature, labels
@@ -47,8 +47,7 @@ class _OnKeys(Primitive[Keyed, Any]):
         )
 
     def batch(self, batch: Batch[Keyed], x: Keyed, p: Params) -> tuple[list[Array], int]:
-        names, arrays = batch.all_stacked().flatten()
-        return lax.map(lambda each: self(x.unflatten(names, each), p), arrays), 0
+        return self.one_by_one(batch, x, p)
 
     def lower(self, site: Site, x: Keyed, p: Params) -> list[Array]:
         if not (site.automatic and site.backend.supports(self.call(x, p))):

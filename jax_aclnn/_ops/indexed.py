@@ -121,15 +121,23 @@ def with_tangents(x: W, dx: Tangents) -> W:
     return x.but(**moved)
 
 
-def checked_rows_or_none(op: str, ids: Array, bound: int) -> Array:
-    """Flat, signed ids, of which -1 names no row. Any other outside the table is an error, and
-    becomes -1 where nothing can raise."""
-    ids = replicated(as_kernel_integers(op, "ids", ids))
-    absent = ids == -1 if ids.dtype.kind == "i" else jnp.zeros_like(ids, bool)
+def rows_or_none(op: str, ids: Array, bound: int, counts: Array | bool = True) -> tuple[Array, Array]:
+    """Signed ids, of which -1 names no row, as does any id that `counts` leaves out.
+
+    Any other id outside the table is an error. Where nothing can raise it becomes -1, and the
+    second result marks it.
+    """
+    ids = as_kernel_integers(op, "ids", ids)
+    counts = jnp.logical_and(counts, ids != -1 if ids.dtype.kind == "i" else True)
     p = Params(op=op, backend=current_backend())
-    ids = checked_ids(jnp.where(absent, 0, ids), bound, 0, p)
-    signed = ids.astype("int64" if exceeds(bound, "int32") else "int32")
-    return jnp.where(in_range(ids, bound) & ~absent, signed, -1).ravel()
+    ids = checked_ids(jnp.where(counts, ids, 0), bound or 1, 0, p)
+    signed, inside = ids.astype("int64" if exceeds(bound, "int32") else "int32"), in_range(ids, bound)
+    return jnp.where(inside & counts, signed, -1), counts & ~inside
+
+
+def checked_rows_or_none(op: str, ids: Array, bound: int) -> Array:
+    """The ids of `rows_or_none`, flat, and whole on every device."""
+    return rows_or_none(op, replicated(ids), bound)[0].ravel()
 
 
 def check_room(op: str, bound: int, ids: Array, p: IndexParams) -> None:

@@ -114,3 +114,13 @@ class Ragged:
         [831, 855]
         """
         return dataclasses.replace(self, ids=ids)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class TableView:
+    """One table of a `TableSet`, in the array that it shares. `TableSet.view` makes one."""
+
+    array: Any  # An array or a `QuantizedTable`.
+    first_row: int = dataclasses.field(metadata={"static": True})
+    rows: int = dataclasses.field(metadata={"static": True})

@@ -19,7 +19,7 @@ from jax_aclnn._tables import description, initial, migration, reading
 from jax_aclnn._tables.inputs import Input, as_input, check_batch, check_values
 from jax_aclnn._tables.layout import Stack, key_of, label_of, stacks_of
 from jax_aclnn._tables.reading import Stored
-from jax_aclnn._tables.specs import Feature, Ragged, Table
+from jax_aclnn._tables.specs import Feature, Ragged, Table, TableView
 
 Batch = Mapping[str, ArrayInput | Ragged]
 
@@ -131,6 +131,16 @@ class TableSet:
                 rows = slice(first, first + self._tables[name].rows)
                 tables[name] = jax.tree.map(lambda x, rows=rows: x[rows], whole)
         return {name: tables[name] for name in self._tables}
+
+    def view(self, params: Mapping[str, Any], table: str) -> TableView:
+        """One table, with no copy, for `top_k_rows` and `sampled_softmax_loss`.
+
+        Their ids are then that table's own, and a gradient goes to its rows of the shared array.
+        """
+        _check_names("TableSet.view", "table", {table: None}, (), self._tables)
+        key = key_of(spec := self._tables[table])
+        array = self._stored("TableSet.view", params)[key]
+        return TableView(array, self._stacks[key].first_rows[table], spec.rows)
 
     def lookup(
         self,

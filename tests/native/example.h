@@ -71,6 +71,7 @@ Example PoolFeatures(Draw& draw);
 Example FeatureTerms(Draw& draw);
 Example FindKeys(Draw& draw);
 Example InsertKeys(Draw& draw);
+Example TopK(Draw& draw);
 Example Report(Draw& draw);
 Example After(Draw& draw);
 Example Gather(Draw& draw);

@@ -27,6 +27,7 @@ constexpr Subject kSubjects[] = {
     {"feature_terms", FeatureTerms},
     {"find_keys", FindKeys},
     {"insert_keys", InsertKeys},
+    {"top_k", TopK},
     {"report", Report},
     {"gather", Gather},
     {"scatter_add", ScatterAdd},

@@ -120,6 +120,12 @@ VALID_CALLS = {
     "insert_keys": RawCall(
         KEY_MAP, named(ids=IDS, fresh=IDS) + KEY_MAP[1:], {"admit": 1, "evicts": 1, "lasting": 0}
     ),
+    "top_k": RawCall(
+        named(bias=floats(5), excluded=IDS, offsets=np.int32([0, 1, 4]), window=np.int32([0, 5]))
+        + named(table=np.zeros((5, 3 + 8), np.uint8), queries=POOLED),
+        named(scores=floats(2, 4), ids=ints(2, 4)),
+        {"bits": 8, "bias_by_id": 0},
+    ),
     "sparse_merge": RawCall(TERMS[::-1], named(merged=VALUES, firsts=IDS), SPARSE),
     "sparse_add": RawCall(TERMS + named(table=TABLE), named(table=TABLE), SPARSE),
     "sparse_step": RawCall(

@@ -11,6 +11,7 @@ void ListKernels(Kernels& kernels) {
   ListLerp(kernels);
   ListRowAdds(kernels);
   ListRunSums(kernels);
+  ListScores(kernels);
   ListSoftmax(kernels);
 }
 

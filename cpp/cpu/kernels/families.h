@@ -32,6 +32,7 @@ void ListGather(Kernels&);
 void ListLerp(Kernels&);
 void ListRowAdds(Kernels&);
 void ListRunSums(Kernels&);
+void ListScores(Kernels&);
 void ListSoftmax(Kernels&);
 
 }  // namespace jax_aclnn::KERNEL_LEVEL

@@ -2,7 +2,7 @@
 //
 // Strides count elements unless their name says bytes. A kernel that returns bool skips any id
 // outside [0, bound), and returns false if it met one. `stream` asks for stores that bypass the
-// cache. Every level gives the same bits.
+// cache. Every level gives the same bits, except in the scores of top_k.
 #pragma once
 
 #include <cstdint>
@@ -248,6 +248,29 @@ struct SoftmaxPass {
   float *shares, *table = nullptr;
 };
 
+// Rows are scored in blocks of kScoredRows, and many queries are laid out in panels of kQueryPanel.
+constexpr int64_t kScoredRows = 48, kQueryPanel = 16;
+
+static constexpr int64_t PaddedWidth(int64_t width) { return (width + 15) / 16 * 16; }
+
+// Calls offer(lists, query, row, score) for each row in [begin, end) whose score is not at or below
+// the query's threshold. A query is offered its rows in rising order.
+struct RowScores {
+  Dtype dtype;
+  int bits;  // If not 0, the table is quantized.
+  const char* table;
+  int64_t row_bytes, width, begin, end;
+  const float* bias;  // That of row `begin` and those after it, or null.
+  // In panels, [panel, width, kQueryPanel]. Otherwise [query, PaddedWidth(width)]. Padded by zeros.
+  const float* queries;
+  int64_t query_count;
+  bool in_panels;
+  const float* thresholds;  // For whole panels. An offer may raise them.
+  void (*offer)(void* lists, int64_t query, int64_t row, float score);
+  void* lists;
+  float* scratch;  // For a block of padded rows. It starts as zeros.
+};
+
 struct Kernels {
   void (*copy_rows)(const RowCopy&);
   void (*widen)(Dtype half, float* to, const char* from, int64_t count);
@@ -274,6 +297,8 @@ struct Kernels {
   bool (*select_from_bags)(const BagRun&);  // For kMax, kArgmax and kPick.
   // dots[k] = table[ids[k]] . pooled[bag of k], widened. Skipped ids keep their old value.
   bool (*bag_dots)(const BagRun&, char* dots);
+  void (*score_rows)(const RowScores&);
+  int64_t score_lanes;  // How many scores it computes with one instruction.
 };
 
 // Each fills in the kernels of its level, and must run only on a processor that has that level.

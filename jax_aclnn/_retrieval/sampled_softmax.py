@@ -1,0 +1,109 @@
+"""`sampled_softmax_loss`, from lookups and plain JAX."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_aclnn._backends import current_backend
+from jax_aclnn._core import arguments
+from jax_aclnn._core.arguments import ArrayInput
+from jax_aclnn._core.arrays import mesh_in_context, mesh_of, replicated, resharded, spec_of
+from jax_aclnn._core.bounds import checked_ids, in_range
+from jax_aclnn._core.dtypes import widened
+from jax_aclnn._core.primitive import Params
+from jax_aclnn._ops.embedding import embedding
+from jax_aclnn._ops.feature_bags import index_dtype
+from jax_aclnn._ops.indexed import rows_or_none
+from jax_aclnn._retrieval.inputs import as_queries, as_row_values, as_view
+
+_OP = "sampled_softmax_loss"
+
+
+def sampled_softmax_loss(
+    table: Any,
+    queries: ArrayInput,
+    labels: ArrayInput,
+    sampled: ArrayInput,
+    *,
+    bias: ArrayInput | None = None,
+    log_q: ArrayInput | Callable[[Array], Array] | None = None,
+) -> Array:
+    """For each query, the softmax cross-entropy of its label against the sampled rows.
+
+    A logit is `query @ table[id] + bias[id] - log_q[id]`. The gradients of the table and the bias
+    are sparse under `ja.sparse.grad`.
+
+    Args:
+        table: Floats of shape `(rows, width)`, a `QuantizedTable`, or a `TableSet.view`.
+        queries: Floats of shape `(..., width)`.
+        labels: The right id for each query, of shape `(...)`.
+        sampled: Ids that all the queries share, padded with -1. One that equals a query's label is
+            left out for that query, so `sampled=labels` gives in-batch negatives.
+        bias: A float for each row.
+        log_q: The logarithm of the chance that each id is sampled: an array with a value for each
+            row, or a function of ids. Without it, the model learns to shun what is often sampled.
+
+    >>> print(ja.sampled_softmax_loss([[1, 2], [3, 4], [5, 6]], [[1, 0]], [0], [1, 0, 2]).round(3))
+    [4.143]
+    """
+    view = as_view(_OP, table)
+    queries, bias = as_queries(_OP, queries, view), as_row_values(_OP, "bias", bias, view)
+    labels, sampled = (
+        arguments.as_kernel_integers(_OP, name, arguments.as_indices(_OP, name, ids))
+        for name, ids in {"labels": labels, "sampled": sampled}.items()
+    )
+    if labels.shape != queries.shape[:-1]:
+        raise ValueError(
+            f"{_OP}: labels must have shape {queries.shape[:-1]}, one for each query, "
+            f"got {labels.shape}"
+        )
+    if not callable(log_q):
+        log_q = as_row_values(_OP, "log_q", log_q, view)
+    index = index_dtype(view.array.shape[0])
+    real = np.result_type(widened(queries.dtype), widened(getattr(view.array, "dtype", queries.dtype)))
+
+    def rows_and_offsets(ids: Array) -> tuple[Array, Array]:
+        """Zeros for an id of -1."""
+        places = jnp.where(ids < 0, -1, ids + view.first_row)
+        rows = embedding(view.array, places, out_of_range="ignore").astype(real)
+        offsets = jnp.zeros_like(ids, real)
+        if bias is not None:
+            offsets += embedding(bias, ids, out_of_range="ignore").astype(real)
+        if callable(log_q):
+            offsets -= _elementwise(log_q, jnp.maximum(ids, 0)).astype(real)
+        elif log_q is not None:
+            offsets -= embedding(log_q, ids, out_of_range="ignore").astype(real)
+        return resharded(rows, (*spec_of(ids), None)), offsets
+
+    with mesh_in_context(mesh_of(jax.tree.leaves((view, queries, labels, sampled)))):
+        queries = resharded(queries.astype(real), (*spec_of(queries)[:-1], None))
+        labels = resharded(labels, spec_of(queries)[:-1], queries)
+        p = Params(op=f"{_OP}, labels", backend=current_backend())
+        labels = checked_ids(labels, view.rows, 0, p)
+        are_good = in_range(labels, view.rows)
+        labels = jnp.where(are_good, labels.astype(index), -1)
+        sampled, bad = rows_or_none(f"{_OP}, sampled", replicated(sampled), view.rows)
+        sampled = sampled.astype(index).ravel()
+
+        rows, offsets = rows_and_offsets(labels)
+        right = ((queries * rows).sum(-1) + offsets)[..., None]
+        rows, offsets = rows_and_offsets(sampled)
+        sampled, offsets = (jax.lax.broadcast_to_rank(x, queries.ndim) for x in (sampled, offsets))
+        others = jnp.matmul(queries, rows.T) + offsets
+        others = jnp.where((sampled < 0) | (sampled == labels[..., None]), -np.inf, others)
+        losses = -jax.nn.log_softmax(jnp.concatenate([right, others], -1))[..., 0]
+        # A back end that can raise has done so by now.
+        return jnp.where(are_good & ~bad.any(), losses, np.nan)
+
+
+def _elementwise(log_q: Callable[[Array], Array], ids: Array) -> Array:
+    values = jnp.asarray(log_q(ids))
+    if values.shape not in (ids.shape, ()):
+        raise ValueError(
+            f"{_OP}: log_q must return a value for each id, of shape {ids.shape}, got {values.shape}"
+        )
+    return values

@@ -1,0 +1,1 @@
+from ops.conftest import strict_promotion  # noqa: F401
