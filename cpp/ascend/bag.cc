@@ -71,25 +71,43 @@ void LetNansWin(const BagArgs& op, const Members& members, const Selection& name
   }
 }
 
+// Most chips keep a launch's offsets in on-chip memory, and do not notice when they overflow it.
+// The limit is undocumented, and probably near 900,000 bags.
+constexpr int64_t kMostBagsPerLaunch = 1 << 17;
+
+template <typename T>
+std::vector<T> PartOfList(const std::vector<T>& list, int64_t begin, int64_t end) {
+  return {list.begin() + begin, list.begin() + end};
+}
+
 void Pool(Staging& staging, const BagArgs& op, const Members& members, const Selection& named) {
   Queue& queue = staging.queue;
-  const int64_t bags = std::ssize(members.starts);
   const auto unread = [&](Dims dims) { return queue.Tensor(queue.Allocate(Dtype::kInt32, dims)); };
   // No value is known to mean "no padding", so the padding row is a spare one after the others.
   const DeviceArray table =
       staging.Upload(op.table, named.rows, Dtype::kFloat32, {named.slots + 1, op.width});
-  aclTensor* ids = queue.Tensor(staging.Upload(named.ids, {named.count}));
-  aclTensor* starts = queue.Tensor(staging.Upload(members.starts, {bags}));
-  aclTensor* weights = op.weights ? queue.Tensor(staging.Upload(members.weights)) : nullptr;
-  const DeviceArray pooled = queue.Allocate(Dtype::kFloat32, {bags, op.width});
   const int64_t mode = op.mode == BagMode::kSum ? 0 : op.mode == BagMode::kMean ? 1 : 2;
-  const Dims winners =
-      op.mode == BagMode::kMax ? pooled.dims : Dims{staging.family == Family::k950 ? 0 : bags};
-  queue.Launch(queue.cann.aclnnEmbeddingBag, queue.Tensor(table), ids, starts,
-               /*scaleGradByFreq=*/false, mode, /*sparse=*/false, weights,
-               /*includeLastOffset=*/false, /*paddingIdx=*/named.slots, queue.Tensor(pooled),
-               unread({named.count}), unread({bags}), unread(winners));
-  staging.Download(pooled, op.pooled, members.bags);
+  const int64_t total = std::ssize(members.starts);
+  for (int64_t first = 0; first < total; first += kMostBagsPerLaunch) {
+    const int64_t last = std::min(first + kMostBagsPerLaunch, total), bags = last - first;
+    const int64_t begin = members.starts[first];
+    const int64_t end = last < total ? members.starts[last] : named.count;
+    std::vector<int32_t> own_starts = PartOfList(members.starts, first, last);
+    for (int32_t& start : own_starts) start -= begin;
+    aclTensor* ids = queue.Tensor(staging.Upload(PartOfList(named.ids, begin, end), {end - begin}));
+    aclTensor* starts = queue.Tensor(staging.Upload(own_starts, {bags}));
+    aclTensor* weights = op.weights
+                             ? queue.Tensor(staging.Upload(PartOfList(members.weights, begin, end)))
+                             : nullptr;
+    const DeviceArray pooled = queue.Allocate(Dtype::kFloat32, {bags, op.width});
+    const Dims winners =
+        op.mode == BagMode::kMax ? pooled.dims : Dims{staging.family == Family::k950 ? 0 : bags};
+    queue.Launch(queue.cann.aclnnEmbeddingBag, queue.Tensor(table), ids, starts,
+                 /*scaleGradByFreq=*/false, mode, /*sparse=*/false, weights,
+                 /*includeLastOffset=*/false, /*paddingIdx=*/named.slots, queue.Tensor(pooled),
+                 unread({end - begin}), unread({bags}), unread(winners));
+    staging.Download(pooled, op.pooled, {PartOfList(members.bags.numbers, first, last), op.width});
+  }
 }
 
 }  // namespace

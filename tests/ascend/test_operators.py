@@ -208,3 +208,13 @@ ABOVE_RANK_8 = {
 @pytest.mark.parametrize("op", ABOVE_RANK_8)
 def test_more_axes_than_aclnn_takes(rng, op):
     ABOVE_RANK_8[op](rng).check("ascend")
+
+
+def test_more_bags_than_the_chip_has_room_for(rng):
+    ids, weights = random_ids(rng, (1_000_001,), 3), f32(rng.integers(0, 4, 1_000_001))
+    offsets = i32([0, *range(2, len(ids) + 1)])
+    expected = W[ids] * weights[:, None]
+    expected[1] += expected[0]
+    tables = ja.TableSet({"t": ja.Table(3, 2)}, {"f": ja.Feature("t", "sum")})
+    pooled = tables.lookup({"float32x2": W}, {"f": ja.Ragged(ids, offsets, weights)})
+    assert_equal(pooled["f"], expected[1:])

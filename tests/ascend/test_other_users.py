@@ -25,7 +25,6 @@ def test_it_finds_its_context_and_its_flags_as_it_left_them(simulator, other_use
             program.check()
             assert other.state() == before
         assert simulator.unordered_sums == 0
-        assert level == 0 or ("process", 1) not in simulator.flag_writes
         other.stop()
 
 

@@ -46,7 +46,8 @@ The runtime
   then give 507035 until its last context, default or created, is gone.
 - Phase 1 reads the level of determinism: the process's in 9.0, the current context's before. At 0,
   IndexAdd, EmbeddingDenseBackward off 950, and scatters that add on 950 sum in a scrambled order.
-  Otherwise EmbeddingDenseBackward sums backwards, and the rest forwards.
+  So does IndexAdd at 2 and 3. Otherwise EmbeddingDenseBackward sums backwards, the rest forwards.
+- Off 950, an EmbeddingBag of more than 900,000 bags overflows the on-chip memory, and faults.
 
 Where CANN is silent, mostly the worse reading
 ----------------------------------------------

@@ -53,6 +53,7 @@ void check_outputs(const Bags& bags) {
 // Bag b spans [bounds[b], bounds[b + 1]).
 Shape load_bounds(const Bags& bags, bool on_950) {
   const int64_t ids = count(bags.indices.shape);
+  insist(on_950 || bags.number() <= 900'000, kRtVectorCoreFault, "the offsets overflow the chip");
   Shape bounds = load_indices(bags.offsets, !on_950);
   insist(std::is_sorted(bounds.begin(), bounds.end()) && all_within(bounds, ids + 1),
          kRtVectorCoreFault, "the offsets decrease or are out of range");

@@ -30,7 +30,7 @@ void read_level(int64_t level, int option, int64_t* value) {
 
 }  // namespace
 
-bool determinism_requested() { return (kVersion >= 90 ? process_level() : context_level()) > 0; }
+int64_t determinism_level() { return kVersion >= 90 ? process_level() : context_level(); }
 
 extern "C" {
 

@@ -229,7 +229,7 @@ bool chip_has(const std::string& op);
 size_t stream_limit();
 
 // determinism.cc
-bool determinism_requested();
+int64_t determinism_level();
 
 // lifetime.cc
 void require_initialized();

@@ -41,7 +41,7 @@ Plan scatter(Tensor self, int64_t dim, Tensor index, Tensor src, int64_t reduce,
       chip() == Chip::kA2 && among(self.dtype, kFloats | dtypes({kInt32, kInt8, kUint8}));
   const bool widens = main_kernel && reduce == kAdd && among(self.dtype, kHalves);
   const int working = widens ? kFloat32 : self.dtype;
-  const bool unordered = reduce == kAdd && chip() != Chip::kA2 && !determinism_requested();
+  const bool unordered = reduce == kAdd && chip() != Chip::kA2 && determinism_level() == 0;
   const auto run = [=] {
     Shape indices = load_indices(index, main_kernel);
     if (main_kernel && may_wrap) wrap_negatives(indices, self.shape[dim]);
@@ -88,7 +88,7 @@ Plan index_add(Tensor self, int64_t dim, Tensor index, Tensor source, Scalar alp
   if (is_empty(source)) return {};
   expect_separate(source, self);
 
-  const bool unordered = !determinism_requested();
+  const bool unordered = determinism_level() != 1;
   const auto run = [=] {
     const Shape starts = slice_starts(self.shape, dim, index);
     Bytes sums = load(self, self.dtype), terms = load(source, self.dtype);
@@ -128,7 +128,7 @@ Plan dense_backward(Tensor grad, Tensor indices, int64_t rows, int64_t padding, 
   const bool large = (lookups + rows) * width * item_size(grad.dtype) >= 100'000'000 &&
                      lookups >= 512 && !by_frequency;
   const int working = chip() == Chip::kA2 && !large ? kFloat32 : grad.dtype;
-  const bool unordered = chip() != Chip::k950 && !determinism_requested();
+  const bool unordered = chip() != Chip::k950 && determinism_level() == 0;
   const auto run = [=] {
     Shape starts = load_indices(indices);
     insist(all_within(starts, rows), kRtVectorCoreFault, kBadIndex);

@@ -63,15 +63,15 @@ aclIntArray* Queue::IntArray(const Dims& values) {
 }
 
 // Our context's flag is always on, but CANN 9 reads that of the process, which torch_npu keeps
-// resetting to its own level. So it is put back, and a level above 1 is left alone.
+// resetting to its own level. So it is put back. IndexAdd is ordered only at a level of exactly 1.
 void Queue::AskForDeterminism(Owner& owner) const {
   if (!cann.aclrtGetSysParamOpt.exists() || !cann.aclrtSetSysParamOpt.exists()) return;
   Tolerating(kNotSupported, [&] {
     int64_t level = 0;
     Tolerating(kNeverSet, [&] { cann.aclrtGetSysParamOpt(ACL_OPT_DETERMINISTIC, &level); });
-    if (level > 0) return;
+    if (level == 1) return;
     cann.aclrtSetSysParamOpt(ACL_OPT_DETERMINISTIC, 1);
-    owner.OnRelease([this] { cann.aclrtSetSysParamOpt(ACL_OPT_DETERMINISTIC, 0); });
+    owner.OnRelease([this, level] { cann.aclrtSetSysParamOpt(ACL_OPT_DETERMINISTIC, level); });
   });
 }
 
