@@ -42,7 +42,10 @@ py::dict Handlers() {
 
 py::dict CudaHandlers() {
   py::dict handlers;
-  Add(handlers, "launch_cuda", CudaLaunchEntryPoint);
+  py::dict stages;
+  Add(stages, "initialize", CudaLoadEntryPoint);
+  Add(stages, "execute", CudaLaunchEntryPoint);
+  handlers["launch_cuda"] = stages;
   Add(handlers, "report_cuda", CudaReportEntryPoint);
   return handlers;
 }
@@ -68,7 +71,7 @@ PYBIND11_MODULE(_native, module) {
 
   module.def("cuda_handlers", CudaHandlers);
   module.def("set_cuda_driver", cuda::SetDriverPath);
-  module.def("set_cuda_compiler", cuda::SetCompilerPath);
+  module.def("set_cuda_compiler", cuda::SetCompilerPath, py::arg("path"), py::arg("builtins") = "");
   module.def("describe_cuda", cuda::DescribeDevices);
   module.def("cuda_headers", cuda::KernelHeaders);
   module.def("cuda_architectures", cuda::CompilerArchitectures);

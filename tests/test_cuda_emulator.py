@@ -87,12 +87,8 @@ class Client:
             jax.ffi.register_ffi_target(self.prefix + name, bridged, platform="cpu")
 
     def handle(self, stream, operand, result):
-        context = c_void_p()
         vars(self.call).update(stream=c_void_p(stream), operand=operand, result=result)
-        self.cu.cuStreamGetCtx(self.call.stream, byref(context))
-        self.cu.cuCtxPushCurrent_v2(context)
         self.returned = self.body(self)
-        self.cu.cuCtxPopCurrent_v2(None)
         return self.returned != "refuse"
 
     def run(self, body, x=X, handler="plain", **options):
@@ -138,6 +134,9 @@ class Client:
     def wait(self):
         return self.cu.cuStreamSynchronize(self.call.stream)
 
+    def context(self):
+        return self.cu.cuStreamGetCtx(self.call.stream, byref(c_void_p()))
+
     def mode(self, mode):
         return self.cu.cuThreadExchangeStreamCaptureMode(byref(c_int(mode)))
 
@@ -150,6 +149,7 @@ def shared_client(tmp_path_factory):
 @pytest.fixture
 def client(shared_client):
     shared_client.emulator.clear()
+    shared_client.emulator.rule_out_collectives()
     shared_client.run(Client.load)
     yield shared_client
     assert shared_client.emulator.violations == []
@@ -207,7 +207,7 @@ MISTAKES = {
     "cuMemsetD8Async: not in device memory": (1, lambda c: c.zero(X.nbytes + 1)),
     "source is not in device memory": (1, lambda c: c.copy(X.nbytes + 1)),
     "not the handler's stream": (400, lambda c: c.cu.cuStreamSynchronize(None)),
-    "no context is current": (0, lambda c: c.cu.cuCtxPopCurrent_v2(None)),
+    "context was left changed": (0, lambda c: c.cu.cuCtxPopCurrent_v2(None)),
     "capture mode was left changed": (0, lambda c: c.mode(2)),
     "not synchronised": (0, Client.copy),
     "a write to operand 0": (0, lambda c: c.launch(COUNT, out=c.call.operand)),
@@ -245,11 +245,23 @@ def test_a_fault_fails_the_call_and_names_the_line(client, job, text):
     expect(client, text)
 
 
-@pytest.mark.parametrize("body", [Client.wait, Client.copy, Client.load])
+@pytest.mark.parametrize("body", [Client.wait, Client.copy, Client.load, Client.context])
 def test_capture_forbids(client, body):
     client.run(body, handler="captured")
     assert client.returned == 900
     expect(client, "during capture")
+
+
+def test_a_load_in_the_execute_stage_is_a_mistake(client):
+    client.emulator.clear()
+    client.run(Client.load)
+    expect(client, "can deadlock")
+
+
+def test_aliases_can_be_ignored(client):
+    client.emulator.ignore_aliases()
+    result = client.run(lambda c: 0, input_output_aliases={0: 0})
+    assert (result.view(np.uint8) == cuda_emulator.POISON).all()
 
 
 def test_relaxed_capture_allows_a_load(client):
@@ -267,7 +279,7 @@ def test_contexts_are_kept_apart(client):
     client.run(lambda c: (c.cu.cuCtxPushCurrent_v2(first), c.zero(), c.cu.cuCtxPopCurrent_v2(None)))
     expect(client, "wrong context")
     client.run(lambda c: c.cu.cuCtxPushCurrent_v2(first))
-    expect(client, "not popped")
+    expect(client, "context was left changed")
 
 
 @pytest.mark.parametrize(

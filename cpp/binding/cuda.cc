@@ -16,6 +16,7 @@ class XlaDeviceCall final : public FrameCall<cuda::DeviceCall> {
   void* stream_;
 };
 
+template <ffi::ExecutionStage kStage = ffi::ExecutionStage::kExecute>
 auto* BindToStream(void (*handler)(const cuda::DeviceCall&),
                    std::initializer_list<ffi::Traits> traits) {
   const auto run = [handler](void* stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
@@ -23,8 +24,8 @@ auto* BindToStream(void (*handler)(const cuda::DeviceCall&),
     return Catching(attributes,
                     [&] { handler(XlaDeviceCall(stream, {operands, results, attributes})); });
   };
-  return ffi::Ffi::Bind()
-      .Ctx<ffi::PlatformStream<void*>>()
+  return ffi::Ffi::Bind<kStage>()
+      .template Ctx<ffi::PlatformStream<void*>>()
       .RemainingArgs()
       .RemainingRets()
       .Attrs()
@@ -33,6 +34,11 @@ auto* BindToStream(void (*handler)(const cuda::DeviceCall&),
 }
 
 }  // namespace
+
+XLA_FFI_Error* CudaLoadEntryPoint(XLA_FFI_CallFrame* frame) noexcept {
+  static const auto* binding = BindToStream<ffi::ExecutionStage::kInitialize>(cuda::Load, {});
+  return binding->Call(frame);
+}
 
 XLA_FFI_Error* CudaLaunchEntryPoint(XLA_FFI_CallFrame* frame) noexcept {
   static const auto* binding = BindToStream(cuda::Launch, {ffi::Traits::kCmdBufferCompatible});

@@ -5,6 +5,7 @@
 
 namespace jax_aclnn {
 
+XLA_FFI_Error* CudaLoadEntryPoint(XLA_FFI_CallFrame* frame) noexcept;
 XLA_FFI_Error* CudaLaunchEntryPoint(XLA_FFI_CallFrame* frame) noexcept;
 XLA_FFI_Error* CudaReportEntryPoint(XLA_FFI_CallFrame* frame) noexcept;
 

@@ -46,6 +46,7 @@ struct Nvrtc {
 
   std::mutex mutex{};
   std::map<std::pair<int, std::string>, std::string> images{};
+  bool works = false;
 };
 
 LazyLibrary<Nvrtc> lazy_nvrtc;
@@ -73,7 +74,18 @@ std::string CompileAnew(const Nvrtc& nvrtc, const std::string& source, int archi
 
 }  // namespace
 
-void SetCompilerPath(std::string path) { lazy_nvrtc.SetPath(std::move(path)); }
+void SetCompilerPath(std::string path, std::string builtins) {
+  lazy_nvrtc.SetPath(std::move(path), std::move(builtins));
+}
+
+void TryCompiler(int architecture) {
+  Nvrtc& nvrtc = lazy_nvrtc.Get();
+  const std::lock_guard lock(nvrtc.mutex);
+  if (nvrtc.works) return;
+  CompileAnew(nvrtc, "extern \"C\" __global__ void __launch_bounds__(256) Kernel(float*) {}\n",
+              architecture);
+  nvrtc.works = true;
+}
 
 std::string CompilerVersion() {
   const Nvrtc& nvrtc = lazy_nvrtc.Get();

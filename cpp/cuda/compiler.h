@@ -8,7 +8,10 @@
 
 namespace jax_aclnn::cuda {
 
-void SetCompilerPath(std::string path);
+// NVRTC 13.0 cannot open its library of builtins, unless that has been loaded already.
+void SetCompilerPath(std::string path, std::string builtins);
+// Compiles an empty kernel. Throws if NVRTC loads but does not work.
+void TryCompiler(int architecture);
 std::string CompilerVersion();
 std::vector<int> CompilerArchitectures();
 

@@ -38,17 +38,16 @@ struct Driver {
       swap_capture_mode{library, "cuThreadExchangeStreamCaptureMode"};
   Entry<int*, int> device{library, "cuDeviceGet"};
   Entry<int*, int, int> attribute{library, "cuDeviceGetAttribute"};
-  Entry<void*, void**> context_of{library, "cuStreamGetCtx"};
-  Entry<void*> push_context{library, "cuCtxPushCurrent_v2"},
-      synchronize{library, "cuStreamSynchronize"};
-  Entry<void**> pop_context{library, "cuCtxPopCurrent_v2"};
+  Entry<void**> current_context{library, "cuCtxGetCurrent"};
+  Entry<void*> synchronize{library, "cuStreamSynchronize"};
   Entry<void**, const void*> load_module{library, "cuModuleLoadData"};
   Entry<void**, void*, const char*> find_function{library, "cuModuleGetFunction"};
   Entry<void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**,
         void**>
       launch{library, "cuLaunchKernel"};
   Entry<char*, unsigned char, size_t, void*> fill{library, "cuMemsetD8Async"};
-  Entry<char*, const char*, size_t, void*> copy_to_host{library, "cuMemcpyDtoHAsync_v2"};
+  Entry<char*, const char*, size_t, void*> copy_to_host{library, "cuMemcpyDtoHAsync_v2"},
+      copy{library, "cuMemcpyDtoDAsync_v2"};
 
   std::mutex mutex{};
   // By context and source. XLA keeps its contexts until the process ends.
@@ -59,7 +58,7 @@ namespace {
 
 LazyLibrary<Driver> lazy_driver;
 
-// The first launch may come while XLA captures a graph, which forbids loading in its usual modes.
+// XLA may be capturing a graph, which forbids loading in its usual modes.
 void* LoadKernel(const Driver& driver, const std::string& image) {
   constexpr int kRelaxedCapture = 2;
   int mode = kRelaxedCapture;
@@ -89,16 +88,15 @@ std::string DescribeDevices() {
     const int architecture = driver.ArchitectureOf(device);
     text += ", sm_" + std::to_string(architecture);
     if (TargetFor(architecture) != architecture) text += " through PTX";
+    TryCompiler(architecture);
   }
   return text;
 }
 
 Stream::Stream(void* handle) : driver_(lazy_driver.Get()), handle_(handle) {
-  driver_.Call(driver_.context_of, handle, &context_);
-  driver_.Call(driver_.push_context, context_);
+  // Some drivers refuse to tell a stream's context during capture.
+  driver_.Call(driver_.current_context, &context_);
 }
-
-Stream::~Stream() { driver_.pop_context.call(&context_); }
 
 void* Stream::Kernel(const std::string& source) const {
   std::unique_lock lock(driver_.mutex);
@@ -121,6 +119,10 @@ void Stream::Launch(void* kernel, std::array<unsigned, 3> grid, std::array<unsig
 
 void Stream::Clear(char* data, int64_t bytes) const {
   driver_.Call(driver_.fill, data, 0, bytes, handle_);
+}
+
+void Stream::Copy(char* to, const char* from, int64_t bytes) const {
+  driver_.Call(driver_.copy, to, from, bytes, handle_);
 }
 
 void Stream::Read(char* host, const char* device, int64_t bytes) const {

@@ -14,18 +14,17 @@ std::string DescribeDevices();
 
 struct Driver;
 
-// One of XLA's streams. Its context is current on this thread for as long as this object lives.
+// One of XLA's streams. XLA keeps its context current on this thread while a handler runs.
 class Stream {
  public:
   explicit Stream(void* handle);
-  Stream(const Stream&) = delete;
-  ~Stream();
 
   // The function "Kernel" of this source, compiled and loaded if this is its first use.
   void* Kernel(const std::string& source) const;
   void Launch(void* kernel, std::array<unsigned, 3> grid, std::array<unsigned, 3> block,
               void** arguments) const;
   void Clear(char* data, int64_t bytes) const;
+  void Copy(char* to, const char* from, int64_t bytes) const;
   // Waits for all the work so far.
   void Read(char* host, const char* device, int64_t bytes) const;
 

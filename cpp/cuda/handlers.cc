@@ -23,9 +23,7 @@ Buffer OnHost(const Buffer& buffer, std::vector<char>& copy, const Stream& strea
   return {.data = copy.data(), .dtype = buffer.dtype, .dims = buffer.dims, .rank = buffer.rank};
 }
 
-}  // namespace
-
-void Launch(const DeviceCall& call) {
+Program ProgramOf(const DeviceCall& call) {
   Program program(call.Text("job"), call.Integer("lanes"));
   const std::vector<std::string_view> results = Words(call.Text("results"));
   for (const std::string_view name : Words(call.Text("operands"))) {
@@ -38,7 +36,26 @@ void Launch(const DeviceCall& call) {
   for (const std::string_view name : Words(call.Text("numbers"))) {
     program.AddNumber(name, call.Integer(name));
   }
+  return program;
+}
 
+// XLA's dynamic-slice fusion has been known to ignore that a result overwrites an operand.
+void CopyUnaliased(const DeviceCall& call, const Stream& stream) {
+  for (const std::string_view name : Words(call.Text("results"))) {
+    const Buffer result = call.Result(name);
+    const std::optional<Buffer> operand = call.OptionalOperand(name);
+    if (!operand || operand->data == result.data) continue;
+    Require(SameType(*operand, result), "a result like the operand that it overwrites");
+    stream.Copy(result.data, operand->data, result.bytes());
+  }
+}
+
+}  // namespace
+
+void Load(const DeviceCall& call) { Stream(call.stream()).Kernel(ProgramOf(call).Source()); }
+
+void Launch(const DeviceCall& call) {
+  Program program = ProgramOf(call);
   const int64_t groups = call.Integer("groups"), items = call.Integer("items"),
                 chunks = call.Integer("chunks");
   Require(groups > 0 && items > 0 && chunks > 0, "some work to launch");
@@ -46,6 +63,7 @@ void Launch(const DeviceCall& call) {
   const int64_t parts = (chunks + kBlockThreads - 1) / kBlockThreads;
   const unsigned across = (chunks + parts - 1) / parts, down = kBlockThreads / across;
   const Stream stream(call.stream());
+  CopyUnaliased(call, stream);
   stream.Launch(stream.Kernel(program.Source()),
                 {Blocks(items, down, kMostBlocksOnX), Blocks(chunks, across, kMostBlocksOnYAndZ),
                  Blocks(groups, 1, kMostBlocksOnYAndZ)},

@@ -10,6 +10,10 @@ namespace jax_aclnn::cuda {
 // operands named "after" only precede the launch. It never waits, so it can be captured in a graph.
 void Launch(const DeviceCall& call);
 
+// Compiles and loads the kernel of a launch, in XLA's initialize stage. Loading takes a lock of the
+// whole driver, so once the program runs it could deadlock with another GPU's collective.
+void Load(const DeviceCall& call);
+
 // As host/report.h says. It waits for the stream.
 void Report(const DeviceCall& call);
 

@@ -27,15 +27,18 @@ template <typename Api>
 class LazyLibrary {
  public:
   // Whatever was loaded before stays in memory, for calls that are using it.
-  void SetPath(std::string path) {
+  // A companion is loaded first, for a library that would not find it by itself.
+  void SetPath(std::string path, std::string companion = "") {
     const std::lock_guard lock(mutex_);
     path_ = std::move(path);
+    companion_ = std::move(companion);
     api_ = nullptr;
   }
 
   Api& Get() {
     const std::lock_guard lock(mutex_);
     if (api_) return *api_;
+    if (!companion_.empty()) dlopen(companion_.c_str(), RTLD_NOW | RTLD_LOCAL);
     void* const library = dlopen(path_.c_str(), RTLD_NOW | RTLD_LOCAL);
     if (!library) throw std::runtime_error(std::string(Api::kMissing) + ": " + dlerror());
     return *(api_ = new Api{library});
@@ -43,7 +46,7 @@ class LazyLibrary {
 
  private:
   std::mutex mutex_;
-  std::string path_;
+  std::string path_, companion_;
   Api* api_ = nullptr;
 };
 

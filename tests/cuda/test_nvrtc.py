@@ -10,6 +10,7 @@ from cuda import workload
 from helpers import Promise
 from jax_aclnn import _native
 from jax_aclnn._backends.cuda import libraries
+from processes import output_of
 
 pytestmark = [
     pytest.mark.needs(Promise.GPU_KERNELS),
@@ -33,7 +34,7 @@ def test_every_job_compiles(emulator, backend):
     defined = re.findall(r"^struct (\w+) : [\w, ]+ \{\n(?:(?!^\};).)*? Run\(", headers, re.M | re.S)
     assert {job_of(source).partition("<")[0] for source in sources} == set(defined)
 
-    _native.set_cuda_compiler(libraries.nvrtc_path())
+    libraries.use_compiler(libraries.nvrtc_path())
     try:
         architectures = [each for each in _native.cuda_architectures() if each >= OLDEST]
         assert architectures[0] == OLDEST and architectures[-1] >= 120
@@ -42,3 +43,13 @@ def test_every_job_compiles(emulator, backend):
                 assert _native.compile_cuda(source, target).startswith(b"\x7fELF")
     finally:
         _native.set_cuda_compiler(str(emulator.library))
+
+
+def test_it_finds_its_builtins_in_a_process_without_torch(backend):
+    code = """
+import sys
+from jax_aclnn import _native
+image = _native.compile_cuda('extern "C" __global__ void Kernel() {}', 75)
+print(image[1:4], "torch" in sys.modules)
+"""
+    assert output_of(code, LD_LIBRARY_PATH="") == "b'ELF' False"

@@ -1,5 +1,7 @@
 """The back end's use of the driver and the compiler, on the emulator."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,13 +9,15 @@ import pytest
 from jax import export
 
 import jax_aclnn as ja
-from cuda import workload
-from helpers import RUN_TIME_ERRORS, W, assert_equal, bad_index, i32, refused
+from cuda.test_device import check_sliced_and_stacked_operands, look_up
+from helpers import RUN_TIME_ERRORS, W, assert_equal, i32, refused
 from jax_aclnn import _backends, _native
+from processes import TESTS
 
 pytestmark = pytest.mark.usefixtures("emulator", "gpu")
 
 CUDA_ERROR_OUT_OF_MEMORY = 2
+NVRTC_ERROR_BUILTIN_OPERATION_FAILURE = 7
 
 
 @pytest.fixture
@@ -25,22 +29,10 @@ def unloaded(emulator):
         _native.set_cuda_compiler(str(emulator.library))
 
     forget()
+    _native.describe_cuda()  # Which compiles a kernel of its own.
+    emulator.clear()
     yield
     forget()
-
-
-def look_up(ids, **options):
-    return jax.block_until_ready(jax.jit(lambda w, i: ja.embedding(w, i, **options))(W, i32(ids)))
-
-
-@pytest.mark.parametrize("mode", ["ignore", "wrap"])
-def test_only_raise_has_a_handler_that_waits(mode):
-    def program(mode):
-        return jax.jit(workload.every_job, static_argnums=2).lower(*workload.arguments(), mode)
-
-    assert "jax_aclnn_launch_cuda" in program(mode).as_text()
-    assert "jax_aclnn_report" not in program(mode).as_text()
-    assert "jax_aclnn_report_cuda" in program("raise").as_text()
 
 
 def test_a_launch_is_captured_and_never_waits(emulator, unloaded):
@@ -51,20 +43,18 @@ def test_a_launch_is_captured_and_never_waits(emulator, unloaded):
     assert emulator.calls["cuThreadExchangeStreamCaptureMode"] == 2
 
 
-def test_a_bad_id_raises_and_the_next_call_works():
-    with bad_index("embedding", 9, 1, 3):
-        look_up([2, 9])
-    assert_equal(look_up([2, 0]), W[[2, 0]])
+def test_a_result_with_an_address_of_its_own_starts_as_its_operand(emulator):
+    emulator.ignore_aliases()
+    check_sliced_and_stacked_operands()
+    assert emulator.calls["cuMemcpyDtoDAsync_v2"] > 0
 
 
-def test_unchecked_offsets_mark_their_bags_and_stay_in_bounds():
-    def total(table, offsets):
-        pooled = ja.embedding_bag(table, i32([0, 1, 2]), offsets, out_of_range="ignore")
-        return pooled.sum(), pooled
-
-    for offsets in ([0, 99], [-5, 1], [0, 3, 1]):
-        gradient, pooled = jax.jit(jax.grad(total, has_aux=True))(W, i32(offsets))
-        assert np.isnan(pooled).all() and gradient.shape == W.shape
+def test_the_documented_check_of_a_device_covers_several_gpus():
+    manual = (TESTS.parent / "docs/cuda.md").read_text()
+    (command,) = re.findall(r"pytest --backend=cuda .*", manual)
+    assert {"tests/cuda", "tests/sharding"} <= set(command.split())
+    # A test that asks for the emulator is skipped on a GPU.
+    assert "emulator" not in (TESTS / "cuda/test_device.py").read_text()
 
 
 def test_a_kernel_is_compiled_once_and_loaded_once_for_each_device(emulator, unloaded):
@@ -90,7 +80,7 @@ def test_a_gpu_that_is_newer_than_the_compiler_gets_ptx(emulator, unloaded):
 @pytest.mark.parametrize(
     "name",
     [
-        *("cuStreamGetCtx", "cuCtxPushCurrent_v2", "cuCtxGetDevice", "nvrtcCreateProgram"),
+        *("cuCtxGetCurrent", "cuCtxGetDevice", "nvrtcCreateProgram"),
         *("nvrtcCompileProgram", "nvrtcGetCUBIN", "cuModuleLoadData", "cuModuleGetFunction"),
         *("cuLaunchKernel", "cuMemsetD8Async", "cuMemcpyDtoHAsync_v2"),
     ],
@@ -103,10 +93,16 @@ def test_a_call_that_fails_is_named_and_tried_again(emulator, unloaded, name):
     assert_equal(compiled(W, i32([2])), W[2:])
 
 
+def break_the_compiler(emulator):
+    _native.set_cuda_compiler(str(emulator.library))
+    emulator.fail("nvrtcCompileProgram", NVRTC_ERROR_BUILTIN_OPERATION_FAILURE)
+
+
 OBSTACLES = {
     "driver cannot be loaded": lambda _: _native.set_cuda_driver("libnothing.so"),
     "NVRTC cannot be loaded": lambda _: _native.set_cuda_compiler("libnothing.so"),
     "too old for nvrtcVersion": lambda _: _native.set_cuda_compiler("libm.so.6"),
+    "nvrtcCompileProgram failed": break_the_compiler,
     "sm_70, is too old": lambda emulator: emulator.set_architecture(1, 70),
     "no GPU|NO_DEVICE": lambda emulator: emulator.set_device_count(0),
 }
@@ -117,6 +113,7 @@ def test_an_obstacle_is_reported_and_costs_no_donated_table(emulator, unloaded, 
     assert ja.info()["cuda"]["status"] == "available"
     OBSTACLES[reason](emulator)
     assert ja.info()["cuda"]["status"] == "unavailable"
+    OBSTACLES[reason](emulator)
     table = jnp.array(W)
     with refused("index_add", "unavailable", reason, error=RuntimeError):
         jax.jit(lambda x: ja.index_add(x, 0, [0], W[:1]), donate_argnums=0)(table)

@@ -21,7 +21,9 @@ Handlers
 --------
 Streams and device memory exist only during a call of a bridged handler, and on its thread. Work
 runs at a synchronisation, or when the handler returns. The stream is being captured if the handler
-says that it suits command buffers.
+says that it suits command buffers, and `cuStreamGetCtx` is then refused. The device's context is
+current, as XLA leaves it. A handler's initialize stage runs before each of its executions, and only
+that stage may load a module.
 
 Each buffer is a copy between guard bytes, an empty one is null, and results start full of `POISON`.
 It takes a preloaded address sanitizer to see a stray read, or a write beyond the guards. A buffer

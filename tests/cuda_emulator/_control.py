@@ -16,6 +16,8 @@ class _Switches(ctypes.Structure):
         ("misalign", ctypes.c_int),
         ("device", ctypes.c_int),
         ("device_count", ctypes.c_int),
+        ("ignores_aliases", ctypes.c_int),
+        ("has_collectives", ctypes.c_int),
         ("architectures", ctypes.c_int * _MOST_DEVICES),
         ("compiler_architectures", ctypes.c_int * 32),
     )
@@ -42,9 +44,14 @@ class Emulator:
         cache.mkdir(parents=True, exist_ok=True)
         self._switches = core.emulator_open(bytes(cache), command.encode()).contents
 
-    def bridge(self, capsule):
-        """A handler for the CPU platform that calls this one, which is for CUDA."""
-        handler = self._core.emulator_bridge(_pointer_in(capsule))
+    def bridge(self, stages):
+        """A handler for the CPU platform that calls this one, which is for CUDA.
+
+        It is a capsule, or a dict of them for the stages "execute" and "initialize".
+        """
+        stages = stages if isinstance(stages, dict) else {"execute": stages}
+        initialize = _pointer_in(stages["initialize"]) if "initialize" in stages else None
+        handler = self._core.emulator_bridge(_pointer_in(stages["execute"]), initialize)
         if not handler:
             raise RuntimeError("the emulator has no slot left for another handler")
         return jax.ffi.pycapsule(handler)
@@ -90,6 +97,14 @@ class Emulator:
         if not 0 <= device < self._switches.device_count:
             raise ValueError(f"the emulator has no device {device}")
         self._switches.device = device
+
+    def ignore_aliases(self) -> None:
+        """Gives each result memory of its own, as XLA's dynamic-slice fusion has done."""
+        self._switches.ignores_aliases = True
+
+    def rule_out_collectives(self) -> None:
+        """Allows loading in the execute stage, which is safe if no other GPU is waiting."""
+        self._switches.has_collectives = False
 
     def set_device_count(self, count: int) -> None:
         """2 by default. With 0, cuInit gives CUDA_ERROR_NO_DEVICE."""

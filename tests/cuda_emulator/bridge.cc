@@ -44,12 +44,14 @@ class Allocation {
     char* end = data + size;
     if (std::count(end, end + kGuard, kGuardByte) != kGuard) Violate("a write beyond " + name_);
     if (is_result) std::memcpy(host, data, size);
-    if (!is_result && std::memcmp(host, data, size)) Violate("a write to " + name_);
+    if (!is_result && std::memcmp(snapshot.empty() ? host : snapshot.data(), data, size))
+      Violate("a write to " + name_);
   }
 
   char *host, *data;
   size_t size;
   bool is_result = false;
+  std::string snapshot;  // Of an operand whose host memory a result will overwrite.
 
  private:
   std::string name_;
@@ -75,6 +77,10 @@ struct Staging {
       if (size < kInPlace) {
         auto same = [&](Allocation& a) { return a.host == buffer.data && a.size == size; };
         auto found = std::find_if(allocations.begin(), allocations.end(), same);
+        if (results && state.switches.ignores_aliases && found != allocations.end()) {
+          found->snapshot.assign(found->host, size);
+          found = allocations.end();
+        }
         if (found == allocations.end()) {
           found = allocations.emplace(
               found, static_cast<char*>(buffer.data), size, state.switches.misalign ? element : 16,
@@ -89,7 +95,8 @@ struct Staging {
   }
 };
 
-XLA_FFI_Error* Execute(XLA_FFI_Handler* handler, const XLA_FFI_CallFrame& original, Call call) {
+XLA_FFI_Error* Execute(XLA_FFI_Handler* handler, XLA_FFI_Handler* initialize,
+                       const XLA_FFI_CallFrame& original, Call call) {
   Staging staging;
   auto operands = staging.Add(call, original.args.args, original.args.size, false);
   auto results = staging.Add(call, original.rets.rets, original.rets.size, true);
@@ -106,10 +113,20 @@ XLA_FFI_Error* Execute(XLA_FFI_Handler* handler, const XLA_FFI_CallFrame& origin
   std::fesetenv(FE_DFL_ENV);
   Thread outside = std::exchange(thread, {});
   thread.call = &call;
-  XLA_FFI_Error* error = handler(&frame);
+  thread.contexts = {call.device};
+  XLA_FFI_Error* error = nullptr;
+  if (initialize) {
+    Call early = {.device = call.device, .capturing = false, .executing = false};
+    XLA_FFI_CallFrame early_frame = frame;
+    early_frame.stage = XLA_FFI_ExecutionStage_INITIALIZE;
+    thread.call = &early;
+    error = initialize(&early_frame);
+    thread.call = &call;
+  }
+  if (!error) error = handler(&frame);
 
   thread.entry_point = "handler";
-  if (!thread.contexts.empty()) Violate("a context was pushed and not popped");
+  if (thread.contexts != std::vector{call.device}) Violate("the current context was left changed");
   if (thread.capture_mode != 0) Violate("the capture mode was left changed");
   // The target of such a copy may be gone by now.
   if (std::erase_if(call.queue, [](Call::Work& work) { return work.writes_host; }) && !error) {
@@ -129,7 +146,7 @@ XLA_FFI_Error* Execute(XLA_FFI_Handler* handler, const XLA_FFI_CallFrame& origin
 
 // A handler is a bare function pointer, so each needs a function of its own, and a slot.
 struct Slot {
-  XLA_FFI_Handler* handler;
+  XLA_FFI_Handler *handler, *initialize;
   std::atomic<bool> captured;
 } slots[128];
 
@@ -141,7 +158,7 @@ struct Slot {
                     XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE;
     return error;
   }
-  return Execute(slot.handler, *frame, {state.switches.device, slot.captured});
+  return Execute(slot.handler, slot.initialize, *frame, {state.switches.device, slot.captured});
 }
 
 template <size_t... kSlot>
@@ -152,10 +169,10 @@ constexpr std::array<XLA_FFI_Handler*, sizeof...(kSlot)> Bridges(std::index_sequ
 }  // namespace
 
 // Null if all the slots are taken.
-EXPORT XLA_FFI_Handler* emulator_bridge(XLA_FFI_Handler* handler) {
+EXPORT XLA_FFI_Handler* emulator_bridge(XLA_FFI_Handler* handler, XLA_FFI_Handler* initialize) {
   std::lock_guard lock(state.mutex);
   for (size_t i = 0; i < std::size(slots); ++i) {
-    if (!slots[i].handler) slots[i].handler = handler;
+    if (!slots[i].handler) slots[i].handler = handler, slots[i].initialize = initialize;
     if (slots[i].handler == handler)
       return Bridges(std::make_index_sequence<std::size(slots)>())[i];
   }

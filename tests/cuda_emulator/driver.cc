@@ -147,7 +147,14 @@ EXPORT int cuStreamGetCtx(void* stream, void** context) {
   TRY(EnterDriver(__func__));
   int device = Owner(stream, &Device::stream);
   REQUIRE(device >= 0, INVALID_HANDLE, "not a stream");
+  REQUIRE(!thread.call || !thread.call->capturing, STREAM_CAPTURE_UNSUPPORTED, "during capture");
   *context = &state.devices[device].context;
+  return 0;
+}
+
+EXPORT int cuCtxGetCurrent(void** context) {
+  TRY(EnterDriver(__func__));
+  *context = thread.contexts.empty() ? nullptr : &state.devices[thread.contexts.back()].context;
   return 0;
 }
 
@@ -185,6 +192,8 @@ EXPORT int cuModuleLoadData(void** handle, const char* image) {
   TRY(EnterContext(__func__));
   REQUIRE(!thread.call || !thread.call->capturing || thread.capture_mode == kRelaxed,
           STREAM_CAPTURE_UNSUPPORTED, "during capture, and not in relaxed mode");
+  REQUIRE(!thread.call || !thread.call->executing || !state.switches.has_collectives, UNKNOWN,
+          "in the execute stage, where it can deadlock with another GPU's collective");
   REQUIRE(image, INVALID_VALUE, "no image");
   bool cubin = image == std::string(kCubin.c_str());
   REQUIRE(cubin || std::string(image).starts_with(kPtx), INVALID_IMAGE, "not an image");
@@ -259,6 +268,13 @@ EXPORT int cuMemcpyDtoHAsync_v2(void* host, uintptr_t start, size_t size, void* 
   REQUIRE(OnDevice(start, size), INVALID_VALUE, "the source is not in device memory");
   REQUIRE(host && !OnDevice((uintptr_t)host, 1), INVALID_VALUE, "the target is not on the host");
   thread.call->queue.push_back({[=] { std::memcpy(host, (void*)start, size); }, true});
+  return 0;
+}
+
+EXPORT int cuMemcpyDtoDAsync_v2(uintptr_t to, uintptr_t from, size_t size, void* stream) {
+  TRY(EnterStream(__func__, stream));
+  REQUIRE(OnDevice(to, size) && OnDevice(from, size), INVALID_VALUE, "not in device memory");
+  thread.call->queue.push_back({[=] { std::memcpy((void*)to, (void*)from, size); }});
   return 0;
 }
 

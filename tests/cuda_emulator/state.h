@@ -21,7 +21,7 @@ constexpr int kMostDevices = 8;
 
 // _control.py has the same layout, and writes it between calls.
 struct Switches {
-  int misalign = 0, device = 0, device_count = 2;
+  int misalign = 0, device = 0, device_count = 2, ignores_aliases = 0, has_collectives = 1;
   int architectures[kMostDevices] = {80, 80, 80, 80, 80, 80, 80, 80};
   int compiler_architectures[32] = {75, 80, 86, 89, 90, 100, 120};  // Ends at the first zero.
 };
@@ -57,6 +57,7 @@ struct Call {
 
   int device;
   bool capturing;
+  bool executing = true;  // Or else in the initialize stage.
   std::vector<Span> memory = {};
   std::vector<Work> queue = {};
   int fault = 0;  // Once a kernel faults, nothing more runs.

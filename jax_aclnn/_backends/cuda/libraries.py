@@ -19,9 +19,17 @@ def nvrtc_path() -> str:
     """Of the plugin's version, which the driver supports. With no wheel, the loader searches."""
     versions = plugin_versions() or list(_NVRTC_FOLDERS)
     wheels = (Path(p, _NVRTC_FOLDERS[v], f"libnvrtc.so.{v}") for v in versions for p in sys.path)
-    return next((str(path) for path in wheels if path.exists()), f"libnvrtc.so.{versions[0]}")
+    return next(
+        (str(path.absolute()) for path in wheels if path.exists()), f"libnvrtc.so.{versions[0]}"
+    )
 
 
 def use_installed() -> None:
     native.set_cuda_driver("libcuda.so.1")
-    native.set_cuda_compiler(nvrtc_path())
+    use_compiler(nvrtc_path())
+
+
+def use_compiler(path: str) -> None:
+    """A wheel has the builtins beside NVRTC. The pattern leaves out their `.alt` copy."""
+    siblings = Path(path).parent.glob("libnvrtc-builtins.so.*") if Path(path).is_absolute() else ()
+    native.set_cuda_compiler(path, str(min(siblings, default="")))

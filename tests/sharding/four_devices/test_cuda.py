@@ -3,6 +3,7 @@
 import jax
 import pytest
 
+from cuda.test_device import test_a_first_use_on_every_device_follows_a_collective  # noqa: F401
 from helpers import assert_close, bad_index
 from sharding.cases import CASES, FIRST, ROWS
 from sharding.four_devices import test_training
