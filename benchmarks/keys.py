@@ -30,9 +30,7 @@ def _get_indexer(held: np.ndarray, ids: np.ndarray) -> Contender:
     import pandas as pd
 
     index, batch = pd.Index(held), pd.Index(held[ids])
-    return Contender(
-        peers.PANDAS, "get_indexer", (call := lambda: index.get_indexer(batch)), call
-    )
+    return Contender(peers.PANDAS, "get_indexer", (call := lambda: index.get_indexer(batch)), call)
 
 
 def find(capacity: int, spread: str) -> Contest:
@@ -42,7 +40,9 @@ def find(capacity: int, spread: str) -> Contest:
     def call() -> jax.Array:
         return compiled(state, keys).block_until_ready()
 
-    return Contest([Contender(peers.OURS, "find", call, call), _get_indexer(held, ids)], lambda: ids)
+    return Contest(
+        [Contender(peers.OURS, "find", call, call), _get_indexer(held, ids)], lambda: ids
+    )
 
 
 def insert(capacity: int, spread: str, peer: bool = True) -> Contest:

@@ -17,10 +17,11 @@ DETERMINISTIC = {JAX: "JAX, deterministic", TORCH: "PyTorch, deterministic"}
 
 PANDAS = "pandas"
 FAISS = "faiss"
+FUSED = "fused step"
 COPY = "NumPy, copying"
 
 # A case's ratio is to the fastest of these. Dense optax does more work, so it is reported apart.
-RIVALS = (JAX, TORCH, FBGEMM, PANDAS, FAISS, COPY, *DETERMINISTIC.values())
+RIVALS = (JAX, TORCH, FBGEMM, PANDAS, FAISS, FUSED, COPY, *DETERMINISTIC.values())
 
 MODULES = {TORCH: "torch", FBGEMM: "fbgemm_gpu", DENSE: "optax", FAISS: "faiss"}
 

@@ -66,7 +66,9 @@ def best(rows: int, count: int, bits: int) -> Contest:
         index = faiss.IndexFlatIP(WIDTH)
     index.add(np.asarray(table))
     call = functools.partial(index.search, np.asarray(queries), K)
-    peer = Contender(peers.FAISS, type(index).__name__, call, lambda: call()[0][: 1 if bits else None])
+    peer = Contender(
+        peers.FAISS, type(index).__name__, call, lambda: call()[0][: 1 if bits else None]
+    )
     return dataclasses.replace(found, contenders=[*found.contenders, peer])
 
 
@@ -75,6 +77,8 @@ def slowdown(rows: int, count: int, hardship: str, method: Method) -> Row:
     usual = _ours(table, queries, expected=_plain(table, queries[:1]))
     if hardship == HARDSHIPS[0]:
         expected, (_, seen) = _plain(table, queries[:1], 2 * K), ja.top_k_rows(table, queries, K)
-        return measure.growth(usual, _ours(table, queries, exclude=seen, expected=expected[:, K:]), method)
+        return measure.growth(
+            usual, _ours(table, queries, exclude=seen, expected=expected[:, K:]), method
+        )
     table, queries = jnp.linspace(0, 1, rows)[:, None] * abs(table[:1]), abs(queries)
     return measure.growth(usual, _ours(table, queries, expected=_plain(table, queries[:1])), method)

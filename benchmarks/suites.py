@@ -10,7 +10,20 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from . import columns, gpu, graph, indexing, keys, measure, programs, retrieval, tables, threads, training
+from . import (
+    columns,
+    gpu,
+    graph,
+    host,
+    indexing,
+    keys,
+    measure,
+    programs,
+    retrieval,
+    tables,
+    threads,
+    training,
+)
 from . import operators as op
 from .cases import (
     Builder,
@@ -446,6 +459,16 @@ SUITES = {
     "tables": Suite(TABLES, turn_seconds=0.04),
     "keys": Suite(KEYS, turn_seconds=0.04),
     "retrieval": Suite(RETRIEVAL, turn_seconds=0.1),
+    "host": Suite(
+        {
+            f"step on {count} tables of width {width}, and a small network": contested(
+                host.step, count, width
+            )
+            for count, width in [(26, 32), (4, 128)]
+        },
+        turn_seconds=0.3,
+        environment={"JAX_NUM_CPU_DEVICES": "2"},
+    ),
     "threads": Suite(THREADS, rounds=7, on_each_core_count=True),
     # JAX would otherwise take most of the memory at once, and leave too little for PyTorch.
     "gpu": Suite(GPU, environment={"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}, on_gpu=True),

@@ -7,6 +7,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from jax_aclnn import keys, optim, sparse
 from jax_aclnn._backends import backend
+from jax_aclnn._host_tables import HostTables
 from jax_aclnn._info import __version__, info
 from jax_aclnn._keys.key_map import KeyMap
 from jax_aclnn._ops.embedding import embedding, index_add, index_copy, index_select
@@ -24,6 +25,7 @@ from jax_aclnn._tables.table_set import TableSet
 
 __all__ = [
     "Feature",
+    "HostTables",
     "KeyMap",
     "QuantizedTable",
     "Ragged",

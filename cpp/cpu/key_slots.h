@@ -46,7 +46,8 @@ class KeySlots {
   uint32_t Find(uint64_t key) const { return slots_[Seek(key)].id; }
 
   void Add(uint64_t key, uint32_t id) const {
-    slots_[Seek(key)] = {static_cast<uint32_t>(key) ^ id, static_cast<uint32_t>(key >> 32), id};
+    slots_[Seek(key)] = {static_cast<uint32_t>(key) ^ id * kSpread,
+                         static_cast<uint32_t>(key >> 32), id};
   }
 
   // Later keys move back into the gap. With no tombstones, a full map never slows down.
@@ -65,9 +66,10 @@ class KeySlots {
   static constexpr uint32_t kNoId = ~uint32_t{0};
 
  private:
-  // The low word is stored XOR the id, so a damaged id makes a miss and not a wrong answer.
+  // The low word is mixed with the id, so a damaged id makes a miss and not a wrong answer.
+  static constexpr uint32_t kSpread = 0x9e3779b1;
   struct Slot {
-    uint64_t key() const { return uint64_t{high} << 32 | (low ^ id); }
+    uint64_t key() const { return uint64_t{high} << 32 | (low ^ id * kSpread); }
     uint32_t low, high, id;
   };
 

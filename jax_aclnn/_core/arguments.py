@@ -220,12 +220,22 @@ def as_indices(op: str, name: str, ids: ArrayInput, mode: str = "raise", bound: 
         isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(ids)
     ):
         return as_array(op, name, ids)
+    return _converted(op, name, _fitted(op, name, ids, mode, bound))
+
+
+def as_host_indices(op: str, name: str, ids: ArrayInput, mode: str, bound: int) -> Any:
+    """The same as a new NumPy array, which waits for no work that a device has queued."""
+    host = _fitted(op, name, _plain(op, name, ids), mode, bound)
+    return host.astype(jax.dtypes.canonicalize_dtype(host.dtype.newbyteorder("=")))
+
+
+def _fitted(op: str, name: str, ids: ArrayInput, mode: str, bound: int) -> np.ndarray:
     host = ids_on_host(op, name, ids)
     if not _fits(host):
         if host.dtype.kind != "u" or mode == "raise" or not 0 < bound <= _limits(host).max:
             raise _truncation(op, name, host, "Reduce the ids in NumPy first")
         host = host % bound if mode == "wrap" else np.minimum(host, bound)
-    return _converted(op, name, host)
+    return host
 
 
 def ids_on_host(op: str, name: str, ids: Any) -> np.ndarray:

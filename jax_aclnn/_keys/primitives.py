@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 
+from jax_aclnn._core.arrays import replicated
 from jax_aclnn._core.partition import Result, Signature, labels
 from jax_aclnn._core.primitive import Batch, Operands, Params, Primitive
 from jax_aclnn._core.site import Site
@@ -50,7 +51,7 @@ class _OnKeys(Primitive[Keyed, Any]):
         return self.one_by_one(batch, x, p)
 
     def lower(self, site: Site, x: Keyed, p: Params) -> list[Array]:
-        if not (site.automatic and site.backend.supports(self.call(x, p))):
+        if not (site.automatic and site.mesh.auto_axes and site.backend.supports(self.call(x, p))):
             return super().lower(site, x, p)
         # XLA cannot partition a custom call, so each device makes the whole call.
         names, arrays = x.flatten()
@@ -61,7 +62,7 @@ class _OnKeys(Primitive[Keyed, Any]):
             in_specs=(PartitionSpec(),),
             out_specs=PartitionSpec(),
             check_vma=False,
-        )(arrays)
+        )(list(map(replicated, arrays)))
 
 
 class FindKeys(_OnKeys):

@@ -121,7 +121,9 @@ def with_tangents(x: W, dx: Tangents) -> W:
     return x.but(**moved)
 
 
-def rows_or_none(op: str, ids: Array, bound: int, counts: Array | bool = True) -> tuple[Array, Array]:
+def rows_or_none(
+    op: str, ids: Array, bound: int, counts: Array | bool = True
+) -> tuple[Array, Array]:
     """Signed ids, of which -1 names no row, as does any id that `counts` leaves out.
 
     Any other id outside the table is an error. Where nothing can raise it becomes -1, and the
@@ -131,7 +133,10 @@ def rows_or_none(op: str, ids: Array, bound: int, counts: Array | bool = True) -
     counts = jnp.logical_and(counts, ids != -1 if ids.dtype.kind == "i" else True)
     p = Params(op=op, backend=current_backend())
     ids = checked_ids(jnp.where(counts, ids, 0), bound or 1, 0, p)
-    signed, inside = ids.astype("int64" if exceeds(bound, "int32") else "int32"), in_range(ids, bound)
+    signed, inside = (
+        ids.astype("int64" if exceeds(bound, "int32") else "int32"),
+        in_range(ids, bound),
+    )
     return jnp.where(inside & counts, signed, -1), counts & ~inside
 
 

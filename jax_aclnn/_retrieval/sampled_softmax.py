@@ -64,7 +64,9 @@ def sampled_softmax_loss(
     if not callable(log_q):
         log_q = as_row_values(_OP, "log_q", log_q, view)
     index = index_dtype(view.array.shape[0])
-    real = np.result_type(widened(queries.dtype), widened(getattr(view.array, "dtype", queries.dtype)))
+    real = np.result_type(
+        widened(queries.dtype), widened(getattr(view.array, "dtype", queries.dtype))
+    )
 
     def rows_and_offsets(ids: Array) -> tuple[Array, Array]:
         """Zeros for an id of -1."""
@@ -104,6 +106,6 @@ def _elementwise(log_q: Callable[[Array], Array], ids: Array) -> Array:
     values = jnp.asarray(log_q(ids))
     if values.shape not in (ids.shape, ()):
         raise ValueError(
-            f"{_OP}: log_q must return a value for each id, of shape {ids.shape}, got {values.shape}"
+            f"{_OP}: log_q must return the shape of its ids, {ids.shape}, got {values.shape}"
         )
     return values

@@ -107,7 +107,9 @@ def _from_rows(ids: Any, batch: tuple[int, ...], rows: int, p: Params) -> tuple[
     return reshaped_from(ids, 0, (math.prod(batch), ids.shape[-1])), None, bad.any()
 
 
-def _from_ragged(bags: Any, batch: tuple[int, ...], rows: int, p: Params) -> tuple[Array, Any, Array]:
+def _from_ragged(
+    bags: Any, batch: tuple[int, ...], rows: int, p: Params
+) -> tuple[Array, Any, Array]:
     """One list. The padding of each shard joins that shard's last bag, as ids of -1."""
     ids, offsets = replicated(bags.ids), replicated(bags.offsets)
     shards = math.prod(ids.shape[:-1])

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -49,15 +49,15 @@ def as_input(
     table: Table,
     dtype: np.dtype,
     mode: str,
+    on_host: bool,
 ) -> Input:
-    """`dtype` is that of the values that the table has now."""
+    """`dtype` is that of the values that the table has now. `on_host` asks for NumPy arrays."""
+    as_indices: Any = arguments.as_host_indices if on_host else arguments.as_indices
     feature = f"feature {name!r}"
 
     def integers(what: str, x: ArrayInput, mode: str) -> Array:
         label = f"the {what} of {feature}"
-        return arguments.as_kernel_integers(
-            op, label, arguments.as_indices(op, label, x, mode, table.rows)
-        )
+        return arguments.as_kernel_integers(op, label, as_indices(op, label, x, mode, table.rows))
 
     if not isinstance(given, Ragged):
         ids = integers("ids", given, mode)
@@ -76,15 +76,22 @@ def as_input(
         raise ValueError(
             f"{op}: {feature} must have 1-D ids and batch + 1 offsets, or a row of each for every "
             f"shard, got shapes {ids.shape} and {offsets.shape}"
-            + ". Hash or map its keys first" * (ids.shape[offsets.ndim :] == (2,))
+            + ". Hash or map its keys first"
+            * (ids.shape[offsets.ndim :] == (2,))
         )
     if given.weights is None:
         return Input(ids, offsets)
     label = f"the weights of {feature}"
-    weights = given.weights
-    if getattr(weights, "dtype", None) in (np.float32, np.float64):  # `from_lists` knows no table.
-        weights = arguments.as_array(op, label, weights).astype(widened(dtype))
-    weights = as_weights(op, label, weights, dtype)
+
+    def converted() -> Array:
+        weights = given.weights
+        if getattr(weights, "dtype", None) in (np.float32, np.float64):  # As `from_lists` gives.
+            weights = arguments.as_array(op, label, weights).astype(widened(dtype))
+        return as_weights(op, label, weights, dtype)
+
+    weights: Any = (
+        np.array(given.weights, jax.eval_shape(converted).dtype) if on_host else converted()
+    )
     if weights.shape != ids.shape:
         raise ValueError(f"{op}: {label} must have shape {ids.shape}, got {weights.shape}")
     return Input(ids, offsets, weights)
@@ -121,7 +128,7 @@ def check_values(op: str, slots: Sequence[Slot], inputs: Mapping[str, Input]) ->
             at = tuple(map(int, np.unravel_index(bad.argmax(), bad.shape)))
             yield values[at], f"position {at[0] if len(at) == 1 else at} of feature {slot.name!r}"
 
-    arrays = [(slot, jax.device_get(inputs[slot.name])) for slot in slots]
+    arrays: list[tuple[Slot, Any]] = [(slot, inputs[slot.name]) for slot in slots]
     for slot, x in arrays:
         if x.offsets is not None:
             bad = (np.diff(x.offsets.astype("int64"), prepend=0) < 0) | (
@@ -134,7 +141,11 @@ def check_values(op: str, slots: Sequence[Slot], inputs: Mapping[str, Input]) ->
                     f"{x.ids.shape[-1]} indices, got {offset} at {place}"
                 )
     for slot, x in arrays:
-        bad = ((x.ids < 0) | (x.ids >= slot.rows)) & (slot.out_of_range == "raise")
+        # As an unsigned number, a negative id is at least this large.
+        limit = min(slot.rows, 2 ** (8 * x.ids.itemsize - 1))
+        if slot.out_of_range != "raise" or x.ids.view(f"u{x.ids.itemsize}").max(initial=0) < limit:
+            continue
+        bad = (x.ids < 0) | (x.ids >= slot.rows)
         if x.offsets is not None:
             bad &= np.arange(x.ids.shape[-1]) < x.offsets[..., -1:]
         for index, place in first(bad, x.ids, slot):

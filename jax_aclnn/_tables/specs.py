@@ -87,7 +87,13 @@ class Ragged:
 
     @classmethod
     def from_lists(
-        cls, column: Any, *, size: int | None = None, weights: Any = None, shards: int | None = None, keys: bool = False
+        cls,
+        column: Any,
+        *,
+        size: int | None = None,
+        weights: Any = None,
+        shards: int | None = None,
+        keys: bool = False,
     ) -> "Ragged":
         """A column with a list of ids for each example, as NumPy arrays. It runs on the host.
 

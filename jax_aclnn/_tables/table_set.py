@@ -80,7 +80,7 @@ class TableSet:
 
     def select(self, *features: str) -> "TableSet":
         """A set with the same parameters and only these features, such as one tower's."""
-        _check_names("TableSet.select", "feature", dict.fromkeys(features), (), self._features)
+        check_names("TableSet.select", "feature", dict.fromkeys(features), (), self._features)
         chosen = {name: self._features[name] for name in features}
         return TableSet(self._tables, chosen, row_multiple=self._row_multiple)
 
@@ -101,7 +101,7 @@ class TableSet:
             ids: Rows of any of the tables, by the table's name. An id of -1 names no row.
         """
         op = "TableSet.init_rows"
-        _check_names(op, "table", ids, (), self._tables)
+        check_names(op, "table", ids, (), self._tables)
         pairs = zip(self._stacks.items(), jax.random.split(key, len(self._stacks)), strict=True)
         return {
             name: initial.rows(op, own, stack, self._tables, ids) for (name, stack), own in pairs
@@ -110,7 +110,7 @@ class TableSet:
     def pack(self, tables: Mapping[str, ArrayInput | QuantizedTable]) -> dict[str, Any]:
         """The parameters, from an array or a `QuantizedTable` for each table."""
         op = "TableSet.pack"
-        _check_names(op, "table", tables, self._tables)
+        check_names(op, "table", tables, self._tables)
         params: dict[str, Stored] = {}
         for key, stack in self._stacks.items():
             parts = [_as_stored(op, n, tables[n], self._tables[n]) for n in stack.first_rows]
@@ -137,7 +137,7 @@ class TableSet:
 
         Their ids are then that table's own, and a gradient goes to its rows of the shared array.
         """
-        _check_names("TableSet.view", "table", {table: None}, (), self._tables)
+        check_names("TableSet.view", "table", {table: None}, (), self._tables)
         key = key_of(spec := self._tables[table])
         array = self._stored("TableSet.view", params)[key]
         return TableView(array, self._stacks[key].first_rows[table], spec.rows)
@@ -197,19 +197,7 @@ class TableSet:
         A step that fails loses its donated arrays, and some back ends cannot raise. So call this
         before the step, on a batch that you do not trust.
         """
-        op = "TableSet.check"
-        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(batch)):
-            raise TypeError(f"{op}: it reads the batch on the host, so call it outside jit")
-        dtypes = {
-            key: jax.dtypes.canonicalize_dtype(stack.spec.dtype)
-            for key, stack in self._stacks.items()
-        }
-        with (
-            jax.default_device(jax.local_devices(backend="cpu")[0]),
-            jax.ensure_compile_time_eval(),
-        ):
-            slots, inputs = self._inputs(op, batch, self._features, dtypes, out_of_range)
-        check_values(op, slots, inputs)
+        self._checked("TableSet.check", batch, out_of_range)
 
     def to_json(self) -> str:
         """The tables and the features, to save beside a checkpoint. This is a stored format."""
@@ -254,6 +242,21 @@ class TableSet:
         before, after = (migration.Layout(each._tables, each._stacks) for each in (old, self))
         return migration.Migration(before, after, renamed or {}).run(tree, like)
 
+    def _checked(self, op: str, batch: Batch, mode: str) -> Batch:
+        """The batch as NumPy arrays, once it has passed `check`."""
+        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(batch)):
+            raise TypeError(f"{op}: it reads the batch on the host, so call it outside jit")
+        dtypes = {
+            key: jax.dtypes.canonicalize_dtype(stack.spec.dtype)
+            for key, stack in self._stacks.items()
+        }
+        slots, inputs = self._inputs(op, batch, self._features, dtypes, mode, on_host=True)
+        check_values(op, slots, inputs)
+        return {
+            name: x.ids if x.offsets is None else Ragged(x.ids, x.offsets, x.weights)
+            for name, x in inputs.items()
+        }
+
     def _operands(
         self, op: str, params: Any, batch: Batch, names: Collection[str], mode: str
     ) -> tuple[tuple[Slot, ...], list[Stored], dict[str, Input]]:
@@ -269,22 +272,23 @@ class TableSet:
         names: Collection[str],
         dtypes: Mapping[str, np.dtype],
         mode: str,
+        on_host: bool = False,
     ) -> tuple[tuple[Slot, ...], dict[str, Input]]:
         """`dtypes` has that of each array's values, which mixed precision may have changed."""
         arguments.check_out_of_range(op, mode)
-        _check_names(op, "feature", batch, names, self._features)
+        check_names(op, "feature", batch, names, self._features)
         slots, inputs = [], {}
         for name in names:
             spec = self._features[name]
             key, own = key_of(table := self._tables[spec.table]), spec.out_of_range or mode
-            inputs[name] = as_input(op, name, batch[name], spec, table, dtypes[key], own)
+            inputs[name] = as_input(op, name, batch[name], spec, table, dtypes[key], own, on_host)
             place = list(self._stacks).index(key), self._stacks[key].first_rows[spec.table]
             slots.append(Slot(name, *place, table.rows, spec.mode, own, inputs[name].form))
         check_batch(op, inputs)
         return tuple(slots), inputs
 
     def _stored(self, op: str, params: Mapping[str, Any]) -> dict[str, Stored]:
-        _check_names(op, "parameter", params, self._stacks)
+        check_names(op, "parameter", params, self._stacks)
         return {
             key: _as_stored(op, key, params[key], stack.spec, any_float=True)
             for key, stack in self._stacks.items()
@@ -313,7 +317,7 @@ def _named(what: str, items: Mapping[str, Any], kind: type) -> dict[str, Any]:
     return dict(items)
 
 
-def _check_names(
+def check_names(
     op: str, what: str, given: Any, expected: Collection[str], allowed: Collection[str] = ()
 ) -> None:
     if not isinstance(given, Mapping):

@@ -31,7 +31,7 @@ int64_t IdInSlots(const Array& slots, uint64_t key) {
   for (int64_t at = HomeSlot(key, slots.shape[0]);; at = (at + 1) % slots.shape[0]) {
     const int64_t id = slots.Integer(3 * at + 2);
     if (id == kEmptySlot) return -1;
-    if ((KeyOfWords(slots, 3 * at) ^ id) == key) return id;
+    if ((KeyOfWords(slots, 3 * at) ^ uint32_t(id * 0x9e3779b1)) == key) return id;
   }
 }
 
@@ -52,7 +52,7 @@ struct DrawnMap {
       const uint64_t key = held[id] = uint64_t(2 * id) << shift;
       int64_t at = HomeSlot(key, slots.shape[0]);
       while (slots.Integer(3 * at + 2) != kEmptySlot) at = (at + 1) % slots.shape[0];
-      const uint64_t words[] = {key ^ id, key >> 32, uint64_t(id)};
+      const uint64_t words[] = {key ^ uint32_t(id * 0x9e3779b1), key >> 32, uint64_t(id)};
       for (int i = 0; i < 3; ++i) slots.SetInteger(3 * at + i, words[i]);
       stamps.SetInteger(id, now - 1 - draw.Below(100));
     }

@@ -25,7 +25,11 @@ def test_the_correction_is_subtracted(backend, log_q, expected):
 def test_with_every_row_sampled_it_is_the_full_softmax(backend, rng, batch):
     tables = ja.TableSet({"a": ja.Table(2, 4), "b": ja.Table(7, 4)}, {})
     labels, sampled = i32(rng.integers(0, 7, batch)), i32(rng.permutation(8) - 1)
-    args = tables.init(jax.random.key(0)), f32(rng.normal(size=7)), f32(rng.normal(size=(*batch, 4)))
+    args = (
+        tables.init(jax.random.key(0)),
+        f32(rng.normal(size=7)),
+        f32(rng.normal(size=(*batch, 4))),
+    )
 
     def ours(params, bias, queries):
         view = tables.view(params, "b")
@@ -48,12 +52,16 @@ def test_in_batch_negatives_leave_out_a_repeated_label(backend):
 
 def test_padding_has_no_gradient_whatever_its_correction():
     def loss(table):
-        return ja.sampled_softmax_loss(table, [1, 0], 1, [-1, 1], log_q=lambda i: jnp.log(f32(1) * i.astype("f4")))
+        return ja.sampled_softmax_loss(
+            table, [1, 0], 1, [-1, 1], log_q=lambda i: jnp.log(f32(1) * i.astype("f4"))
+        )
 
     assert_close(jax.value_and_grad(loss)(W), (f32(0), np.zeros_like(W)))
 
 
-@pytest.mark.parametrize(("labels", "sampled", "name"), [([-1], [0], "labels"), ([0], [3], "sampled")])
+@pytest.mark.parametrize(
+    ("labels", "sampled", "name"), [([-1], [0], "labels"), ([0], [3], "sampled")]
+)
 def test_a_bad_id_never_reaches_a_neighbouring_table(backend, labels, sampled, name):
     tables = ja.TableSet({"a": ja.Table(3, 2), "b": ja.Table(3, 2), "c": ja.Table(3, 2)}, {})
     args = tables.view(tables.pack(dict.fromkeys("abc", W)), "b"), [[1, 0]], labels, sampled

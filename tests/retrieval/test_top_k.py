@@ -39,7 +39,9 @@ OP = "top_k_rows"
     ],
 )
 def test_it_matches_a_stable_sort(backend, rng, rows, width, count, k, dtype):
-    table, queries, bias = (small_integers(rng, *s) for s in [(rows, width), (count, width), [rows]])
+    table, queries, bias = (
+        small_integers(rng, *s) for s in [(rows, width), (count, width), [rows]]
+    )
     best = top_k(table, queries, 4, bias)[1]
     lists = [own[own >= 0][: i % 5].tolist() for i, own in enumerate(best)]
     exclude = ja.Ragged.from_lists(lists, size=4 * count)
@@ -72,7 +74,9 @@ def test_equal_rows_come_in_order_whatever_their_values(backend, rng, count):
 def test_level_and_rising_scores(backend, level):
     bias = np.arange(20_000, dtype="f4") if level == "rising" else np.full(20_000, level, "f4")
     table, queries = np.zeros((20_000, 1), "f4"), f32([[1], [-1]])
-    check(backend, lambda: ja.top_k_rows(table, queries, 3, bias=bias), top_k(table, queries, 3, bias))
+    check(
+        backend, lambda: ja.top_k_rows(table, queries, 3, bias=bias), top_k(table, queries, 3, bias)
+    )
 
 
 def test_nan_is_never_returned_and_a_row_at_minus_infinity_is(backend):
@@ -140,7 +144,9 @@ def test_vmap(backend, rng, in_axes):
     args = [x[[0, 0, 0]] if axis is None else x for x, axis in zip(args, in_axes, strict=True)]
     args[2] = i32(args[2])
     mapped = jax.vmap(lambda t, q, e: ja.top_k_rows(t, q, 4, exclude=e), in_axes)
-    given = [x[0] if a is None else np.moveaxis(x, 0, a) for x, a in zip(args, in_axes, strict=True)]
+    given = [
+        x[0] if a is None else np.moveaxis(x, 0, a) for x, a in zip(args, in_axes, strict=True)
+    ]
     expected = [top_k(t, q, 4, 0, e.tolist()) for t, q, e in zip(*args, strict=True)]
     assert_equal(list(mapped(*given)), [np.stack(x) for x in zip(*expected, strict=True)])
 

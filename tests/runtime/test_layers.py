@@ -7,7 +7,16 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PYTHON_LAYERS = ["_core", "_backends", "_ops", "_keys", "_tables", "_retrieval", "_sparse", "_optim"]
+PYTHON_LAYERS = [
+    "_core",
+    "_backends",
+    "_ops",
+    "_keys",
+    "_tables",
+    "_retrieval",
+    "_sparse",
+    "_optim",
+]
 CPP_LAYERS = {
     "core": [],
     "args": ["core"],

@@ -1,0 +1,190 @@
+"""`HostTables`: a `TableSet` and its optimizer on the CPU, for a model on another device."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_aclnn import optim, sparse
+from jax_aclnn._core import arguments
+from jax_aclnn._core.arguments import ArrayInput, OutOfRange
+from jax_aclnn._core.dtypes import FLOATS
+from jax_aclnn._tables.table_set import Batch, TableSet, check_names
+
+# The shards of an array, by where each starts.
+_Pieces = dict[tuple[int, ...], Array]
+
+
+class HostTables:
+    """Keeps tables in host memory, and trains them there in place. Only rows cross to the model.
+
+    Args:
+        tables: A `TableSet`.
+        optimizer: One that takes sparse gradients, such as those of `ja.optim`.
+        params: The set's parameters, which are copied. Or a random key, from which they are made
+            on the host.
+        state: The optimizer's state, which is copied too. By default it starts afresh.
+        to: The device or the sharding that `lookup` sends rows to. By default, JAX's first device.
+        out_of_range: As in `TableSet.lookup`.
+
+    >>> tables = ja.TableSet({"t": ja.Table(2, 1)}, {"f": ja.Feature("t")})
+    >>> host = ja.HostTables(tables, ja.optim.sgd(0.5), tables.pack({"t": [[2], [4]]}))
+    >>> host.update({"f": [1]}, jax.grad(lambda rows: rows["f"].sum())(host.lookup({"f": [1]})))
+    >>> host.params["float32x1"].tolist()
+    [[2.0], [3.5]]
+    """
+
+    def __init__(
+        self,
+        tables: TableSet,
+        optimizer: Any,
+        params: Any,
+        state: Any = None,
+        *,
+        to: Any = None,
+        out_of_range: OutOfRange = "raise",
+    ):
+        op = "HostTables"
+        if not isinstance(tables, TableSet):
+            raise TypeError(f"{op}: tables must be a TableSet, got a {type(tables).__name__}")
+        if not (to is None or isinstance(to, jax.Device | jax.sharding.Sharding)):
+            raise TypeError(f"{op}: to must be a device or a sharding, got {to!r}")
+        if jax.process_count() > 1:
+            raise ValueError(
+                f"{op}: it works in one process only, as each would train its own copy"
+            )
+        arguments.check_out_of_range(op, out_of_range)
+        self._tables, self._mode = tables, out_of_range
+        self._to, self._cpu = to or jax.devices()[0], jax.local_devices(backend="cpu")[0]
+        self._lookup = jax.jit(functools.partial(tables.lookup, out_of_range=out_of_range))
+        self._step = jax.jit(functools.partial(_step, self._lookup, optimizer), donate_argnums=0)
+        self._reset = jax.jit(functools.partial(_reset, tables, optimizer), donate_argnums=0)
+        with self._on_host():
+            if isinstance(params, Mapping):
+                params = tables._stored(op, self._own(params))
+            else:
+                params = jax.jit(tables.init)(self._own(_as_key(op, params)))
+            for name, array in params.items():
+                if not isinstance(array, Array):
+                    raise TypeError(f"{op}: the table {name!r} is quantized, so it cannot train")
+            if state is not None:
+                _check_state(op, state, jax.eval_shape(optimizer.init, params))
+            fresh = jax.jit(
+                optimizer.init, out_shardings=jax.sharding.SingleDeviceSharding(self._cpu)
+            )
+            self._arrays = params, fresh(params) if state is None else self._own(state)
+
+    @property
+    def params(self) -> dict[str, Array]:
+        """The arrays themselves, on the CPU. The next `update` or `reset_rows` consumes them."""
+        return dict(self._arrays[0])
+
+    @property
+    def state(self) -> Any:
+        """The optimizer's state. Like `params`, it is valid until the next change."""
+        return self._arrays[1]
+
+    def lookup(self, batch: Batch) -> dict[str, Array]:
+        """What `TableSet.lookup` gives after all the updates so far, on its way to `to`."""
+        batch = self._tables._checked("HostTables.lookup", batch, self._mode)
+        with self._on_host():
+            rows = jax.device_put(self._lookup(self._arrays[0], batch), self._to)
+        return {name: rows[name] for name in self._tables.features}
+
+    def update(self, batch: Batch, row_gradients: Mapping[str, ArrayInput]) -> None:
+        """One step of the optimizer, from the gradients of what `lookup(batch)` gave.
+
+        It returns before they have arrived. Both arguments are checked before anything changes.
+        """
+        op = "HostTables.update"
+        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((batch, row_gradients))):
+            raise TypeError(f"{op}: it changes the tables, so call it outside jit")
+        with self._on_host():
+            batch = self._tables._checked(op, batch, self._mode)
+            check_names(op, "gradient of feature", row_gradients, self._tables.features)
+            rows = self._lookup.eval_shape(self._arrays[0], batch)
+            pieces = {
+                name: _pieces(op, f"the gradient of feature {name!r}", row_gradients[name], x.shape)
+                for name, x in rows.items()
+            }
+            self._arrays = self._step(self._arrays, batch, jax.device_put(pieces, self._cpu))
+
+    def reset_rows(self, key: Array, ids: Mapping[str, ArrayInput]) -> None:
+        """Gives rows new values and a fresh state. The arguments are those of `init_rows`."""
+        op = "HostTables.reset_rows"
+        check_names(op, "table", ids, (), self._tables.tables)
+        ids = {
+            name: arguments.ids_on_host(op, f"the ids of {name!r}", x) for name, x in ids.items()
+        }
+        for name, own in ids.items():
+            rows = self._tables.tables[name].rows
+            for bad in own[(own < -1) | (own >= rows)][:1]:
+                raise ValueError(f"{op}: index {bad} is out of range for {name!r}, of {rows} rows")
+        with self._on_host():
+            self._arrays = self._reset(self._arrays, self._own(_as_key(op, key)), ids)
+
+    @contextlib.contextmanager
+    def _on_host(self) -> Iterator[None]:
+        with jax.set_mesh(None), jax.default_device(self._cpu):
+            yield
+
+    def _own(self, tree: Any) -> Any:
+        """A copy in memory that XLA may update in place, which NumPy's is not."""
+        return jax.tree.map(lambda x: jnp.copy(jax.device_put(x, self._cpu)), tree)
+
+
+def _as_key(op: str, key: Any) -> Any:
+    dtype = getattr(key, "dtype", np.dtype(object))
+    if not (jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) or dtype == np.uint32):
+        raise TypeError(
+            f"{op}: expected a dict of parameters or a random key, got {type(key).__name__}"
+        )
+    return key
+
+
+def _check_state(op: str, state: Any, expected: Any) -> None:
+    given, wanted = (jax.tree.map(np.shape, tree) for tree in (state, expected))
+    if given != wanted:
+        raise ValueError(f"{op}: state must have the shapes {wanted}, got {given}")
+
+
+def _pieces(op: str, name: str, gradient: ArrayInput, shape: tuple[int, ...]) -> _Pieces:
+    """JAX would wait for a sharded array before it moved it to one device. A shard just goes."""
+    (gradient,) = arguments.as_values(op, {name: gradient}, least=float)
+    arguments.check_dtype(op, name, gradient, FLOATS)
+    if gradient.shape != shape:
+        raise ValueError(f"{op}: {name} must have shape {shape}, got {gradient.shape}")
+    if gradient.is_ready():
+        gradient.block_until_ready()  # If the model's step has failed, this raises its error.
+    if len(gradient.sharding.device_set) == 1:
+        return {(0,) * len(shape): gradient}
+    shards = gradient.addressable_shards
+    return {tuple(axis.start or 0 for axis in shard.index): shard.data for shard in shards}
+
+
+def _step(
+    lookup: Any, optimizer: Any, arrays: Any, batch: Batch, gradients: Mapping[str, _Pieces]
+) -> Any:
+    def paired(params: Any) -> Array:
+        """Its gradient by the rows is the given one. Its value is never computed."""
+        total = jnp.zeros((), "float32")
+        for name, rows in lookup(params, batch).items():
+            whole = jnp.zeros_like(rows)
+            for start, piece in gradients[name].items():
+                whole = jax.lax.dynamic_update_slice(whole, piece.astype(rows.dtype), start)
+            total += (rows * whole).sum().astype("float32")
+        return total
+
+    params, state = arrays
+    updates, state = optimizer.update(sparse.grad(paired, strict=True)(params), state, params)
+    return optim.apply_updates(params, updates), state
+
+
+def _reset(tables: TableSet, optimizer: Any, arrays: Any, key: Array, ids: Any) -> Any:
+    params, state = arrays
+    return optim.reset_rows(optimizer, params, state, tables.init_rows(key, ids))

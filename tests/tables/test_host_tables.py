@@ -1,0 +1,134 @@
+"""`HostTables` on one device. `sharding/four_devices/` has the model on others."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+
+import jax_aclnn as ja
+from helpers import RUN_TIME_ERRORS, assert_equal, refused
+
+from .hosting import OPTIMIZER, TABLES, batch_of, check_training, loss_of
+
+
+@pytest.fixture
+def host():
+    return ja.HostTables(TABLES, OPTIMIZER, jax.random.key(0))
+
+
+def train(host, seed):
+    host.update(batch_of(seed), jax.grad(loss_of)(host.lookup(batch_of(seed))))
+
+
+def copy_of(host):
+    return jax.tree.map(jnp.copy, (host.params, host.state))
+
+
+def test_it_gives_the_values_of_the_fused_step():
+    assert list(check_training(None)) == list(TABLES.features)
+
+
+def test_it_updates_in_place(host):
+    def addresses():
+        return [x.unsafe_buffer_pointer() for x in host.params.values()]
+
+    before = addresses()
+    train(host, 0)
+    host.reset_rows(jax.random.key(1), {"user": [3]})
+    assert addresses() == before
+
+
+def test_a_lookup_before_the_update_reads_the_older_rows(host):
+    expected, rows = TABLES.lookup(copy_of(host)[0], batch_of(0)), host.lookup(batch_of(0))
+    ahead = host.lookup(batch_of(0))
+    host.update(batch_of(0), jax.grad(loss_of)(rows))
+    assert_equal(ahead, expected)
+    assert (host.lookup(batch_of(0))["user"] != expected["user"]).any()
+
+
+def test_the_tables_survive_bad_input(host):
+    batch, before = batch_of(0), copy_of(host)
+    good = jax.grad(loss_of)(host.lookup(batch))
+    for op, pattern, call in [
+        ("lookup", "index 50 .*'user'", lambda: host.lookup(batch | {"user": [50] * 8})),
+        ("update", "index -1 .*'user'", lambda: host.update(batch | {"user": [-1] * 8}, good)),
+        (
+            "update",
+            "offsets.*'tags'",
+            lambda: host.update(batch | {"tags": ja.Ragged([0], [1] * 9)}, good),
+        ),
+        ("update", "'user' is missing", lambda: host.update(batch, {})),
+        (
+            "update",
+            r"'user'.*\(8, 4\)",
+            lambda: host.update(batch, good | {"user": good["user"][1:]}),
+        ),
+        (
+            "update",
+            "'user'.*int32",
+            lambda: host.update(batch, good | {"user": np.ones((8, 4), "i4")}),
+        ),
+        ("update", "outside jit", lambda: jax.jit(lambda g: host.update(batch, g))(good)),
+        ("reset_rows", "index 9 .*'tag'", lambda: host.reset_rows(jax.random.key(0), {"tag": [9]})),
+    ]:
+        with refused(f"HostTables.{op}", pattern):
+            call()
+    assert_equal((host.params, host.state), before)
+    train(host, 0)
+    assert (host.params["large.float32x4"] != before[0]["large.float32x4"]).any()
+
+
+def test_the_tables_survive_a_model_whose_step_has_failed(host):
+    batch, before = batch_of(0), copy_of(host)
+    good = jax.grad(loss_of)(host.lookup(batch))
+    slowly_failing = jax.jit(lambda x, ids: ja.embedding((x @ x @ x)[:, :4], ids))
+    failed = slowly_failing(np.ones((500, 500), "f4"), np.full(8, 999))
+    with pytest.raises(RUN_TIME_ERRORS):
+        failed.block_until_ready()
+    with pytest.raises(RUN_TIME_ERRORS, match="999"):
+        host.update(batch, good | {"user": failed})
+    assert_equal((host.params, host.state), before)
+
+
+def test_it_resumes_from_a_checkpoint_in_a_grown_set(host, tmp_path):
+    train(host, 0)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "arrays", (host.params, host.state))
+    with ocp.StandardCheckpointer() as checkpointer:
+        saved = checkpointer.restore(tmp_path / "arrays", (host.params, host.state))
+    grown = ja.TableSet({**TABLES.tables, "a": ja.Table(7, 4)}, TABLES.features)
+    fresh = ja.HostTables(grown, OPTIMIZER, jax.random.key(1))
+    arrays = grown.migrate(saved, TABLES, like=(fresh.params, fresh.state))
+    resumed = ja.HostTables(grown, OPTIMIZER, *arrays)
+    for each in (host, resumed):
+        train(each, 1)
+    assert_equal(resumed.lookup(batch_of(2)), host.lookup(batch_of(2)))
+    with refused("HostTables", "state must have the shapes"):
+        ja.HostTables(grown, OPTIMIZER, arrays[0], saved[1])
+
+
+def test_reset_rows_starts_only_those_rows_afresh(host):
+    train(host, 0)
+    (params, _), row = copy_of(host), batch_of(0)["user"][0]
+    host.reset_rows(jax.random.key(1), {"user": [row, -1]})
+    key = "large.float32x4"
+    assert np.flatnonzero((host.params[key] != params[key]).any(1)).tolist() == [row]
+    squares = host.state.inner_states["large"].inner_state.sum_of_squares[key]
+    assert set(np.flatnonzero(squares)) <= set(batch_of(0)["user"]) - {row} and squares.any()
+
+
+def test_bad_arguments(monkeypatch):
+    key = jax.random.key(0)
+    for pattern, arguments, options in [
+        ("TableSet", ({}, OPTIMIZER, key), {}),
+        ("random key", (TABLES, OPTIMIZER, 0), {}),
+        ("is missing", (TABLES, OPTIMIZER, {}), {}),
+        ("quantized", (TABLES, OPTIMIZER, jax.tree.map(ja.quantize, TABLES.init(key))), {}),
+        ("device or a sharding", (TABLES, OPTIMIZER, key), {"to": "gpu"}),
+    ]:
+        with refused("HostTables", pattern):
+            ja.HostTables(*arguments, **options)
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    with refused("HostTables", "one process"):
+        ja.HostTables(TABLES, OPTIMIZER, key)
