@@ -173,7 +173,7 @@ def _as_jax(array: Any) -> Any:
 
 
 def _as_numpy(array: Any) -> Any:
-    return np.asarray(_as_jax(array))
+    return array if isinstance(array, np.ndarray) else np.asarray(_as_jax(array))
 
 
 @jax.jit

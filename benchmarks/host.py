@@ -14,16 +14,16 @@ import jax_aclnn as ja
 from . import inputs, peers
 from .contenders import Contender, Contest
 
-ROWS, BATCH, BAG, HIDDEN = 100_000, 4096, 4, 64
+ROWS, BATCH, HIDDEN = 100_000, 4096, 64
 
 
-def step(count: int, width: int) -> Contest:
+def step(count: int, width: int, bag: int) -> Contest:
     names = [f"table {number:02}" for number in range(count)]
     tables = ja.TableSet(
         dict.fromkeys(names, ja.Table(ROWS, width)), {name: ja.Feature(name) for name in names}
     )
     optimizer, key = ja.optim.rowwise_adagrad(0.1), jax.random.key(0)
-    batch = dict(zip(names, np.asarray(inputs.ids((count, BATCH, BAG), ROWS)), strict=True))
+    batch = dict(zip(names, np.asarray(inputs.ids((count, BATCH, bag), ROWS)), strict=True))
     layer, device = inputs.values((count * width, HIDDEN)) / width, jax.devices()[1]
 
     def loss(layer: jax.Array, rows: dict[str, jax.Array]) -> jax.Array:

@@ -80,11 +80,11 @@ def tenfold_capacity(capacity: int, spread: str, method: Method) -> Row:
     return measure.growth(small, large, method)
 
 
-def encode(method: Method) -> Row:
+def encode(spread: str, method: Method) -> Row:
     """The two hashes differ, so neither is checked here."""
     import pandas as pd
 
-    numbers = np.random.default_rng(0).integers(0, 10**7, BATCH)
+    numbers = np.asarray(inputs.ids((BATCH,), 2_000_000, spread))
     names = np.array([f"user_{number}" for number in numbers], object)
     calls = {
         (peers.OURS, "encode"): lambda: ja.keys.encode(names),

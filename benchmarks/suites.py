@@ -326,7 +326,10 @@ KEYS = {
         )
         for suffix, spread in _SPREADS.items()
     },
-    "encode 200,000 short strings": keys.encode,
+    **{
+        f"encode 200,000 short strings{suffix}": functools.partial(keys.encode, spread)
+        for suffix, spread in _SPREADS.items()
+    },
 }
 
 RETRIEVAL = {
@@ -461,10 +464,10 @@ SUITES = {
     "retrieval": Suite(RETRIEVAL, turn_seconds=0.1),
     "host": Suite(
         {
-            f"step on {count} tables of width {width}, and a small network": contested(
-                host.step, count, width
+            f"step on {count} tables of width {width}, bags of {bag}": contested(
+                host.step, count, width, bag
             )
-            for count, width in [(26, 32), (4, 128)]
+            for count, width, bag in [(26, 32, 4), (26, 32, 20), (4, 128, 40)]
         },
         turn_seconds=0.3,
         environment={"JAX_NUM_CPU_DEVICES": "2"},

@@ -93,7 +93,7 @@ class KeyInsertion {
   // Threads may write one stamp at once. Reading first keeps a hot key's line in all their caches.
   void StampFound(int64_t begin, int64_t end) const {
     const auto fetch = [ids = ids_, stamps = stamps_](int64_t i) {
-      __builtin_prefetch(stamps + std::max(ids[i], 0), 0, 2);
+      FetchSoon(stamps + std::max(ids[i], 0));
     };
     ForFetched(begin, end, fetch, [ids = ids_, stamps = stamps_, now = counters_.clock](int64_t i) {
       if (ids[i] >= 0 && __atomic_load_n(stamps + ids[i], __ATOMIC_RELAXED) != now)

@@ -12,6 +12,11 @@ namespace jax_aclnn {
 
 constexpr uint64_t kMissingKey = ~uint64_t{0};
 
+inline void FetchSoon(const void* address) {
+  __builtin_prefetch(address, /*for writing=*/0, /*locality=*/2);
+  asm volatile("");  // GCC drops the call of a function that only prefetches.
+}
+
 // MurmurHash3's finaliser. Each bit of the key changes each bit of the result.
 constexpr uint64_t MixBits(uint64_t bits) {
   bits = (bits ^ bits >> 33) * 0xff51afd7ed558ccd;
@@ -38,8 +43,8 @@ class KeySlots {
   // Fetches the first few slots that a search for `key` will read.
   void Prefetch(uint64_t key) const {
     const uintptr_t home = reinterpret_cast<uintptr_t>(slots_ + Home(key));
-    __builtin_prefetch(reinterpret_cast<void*>(home), 0, 2);
-    __builtin_prefetch(reinterpret_cast<void*>(home + 4 * sizeof(Slot) - 1), 0, 2);
+    FetchSoon(reinterpret_cast<void*>(home));
+    FetchSoon(reinterpret_cast<void*>(home + 4 * sizeof(Slot) - 1));
   }
 
   // The key's id, or kNoId.

@@ -29,8 +29,8 @@ class TopKSearch {
     k_ = std::min(op.k, end_ - begin_);
     // The instructions for each row: the dots of a few queries each end with a sum of lanes.
     const int64_t lanes = ActiveKernels().score_lanes;
-    in_panels_ = CeilDiv(op.query_count, lanes) * op.width <
-                 op.query_count * (CeilDiv(op.width, lanes) + 4);
+    in_panels_ =
+        CeilDiv(op.query_count, lanes) * op.width < op.query_count * (CeilDiv(op.width, lanes) + 4);
     if (!op.offsets) return;
     const std::span offsets(Integers(*op.offsets), op.query_count + 1);
     Require(std::ranges::is_sorted(offsets) && offsets.front() >= 0 &&
@@ -66,7 +66,8 @@ class TopKSearch {
       const int64_t start = in_panels_ ? q / kQueryPanel * kQueryPanel * width + q % kQueryPanel
                                        : q * PaddedWidth(width);
       for (int64_t d = 0; d < width; ++d)
-        packed[start + d * (in_panels_ ? kQueryPanel : 1)] = Floats(op_.queries)[(first + q) * width + d];
+        packed[start + d * (in_panels_ ? kQueryPanel : 1)] =
+            Floats(op_.queries)[(first + q) * width + d];
     }
     return packed;
   }
@@ -74,7 +75,8 @@ class TopKSearch {
   std::vector<int32_t> SortedExclusions(int64_t query) const {
     if (!op_.excluded) return {};
     const auto start = [&](int64_t q) {
-      return Integers(*op_.excluded) + (op_.offsets ? Integers(*op_.offsets)[q] : q * op_.excluded->dims[1]);
+      return Integers(*op_.excluded) +
+             (op_.offsets ? Integers(*op_.offsets)[q] : q * op_.excluded->dims[1]);
     };
     std::vector<int32_t> ids(start(query), start(query + 1));
     std::erase(ids, -1);
@@ -89,7 +91,8 @@ class TopKSearch {
     std::vector<BestRows> best(std::min(workers.threads(), CeilDiv(chunks_, 2)),
                                BestRows(excluded, k_, first_row_));
     std::atomic<int64_t> turn = 0;
-    ParallelForEach(workers, best.size(), [&](int64_t i) { Scan(queries.get(), count, turn, best[i]); });
+    ParallelForEach(workers, best.size(),
+                    [&](int64_t i) { Scan(queries.get(), count, turn, best[i]); });
     ParallelFor(workers, count, GrainFor(256 * op_.k), [&](int64_t begin, int64_t end) {
       for (int64_t q = begin; q < end; ++q) WriteBest(best, q, first + q);
     });
@@ -116,6 +119,7 @@ class TopKSearch {
            .queries = queries,
            .query_count = count,
            .in_panels = in_panels_,
+           .reads_codes = op_.bits == 8 && !in_panels_ && op_.query_count <= 2,
            .thresholds = best.ThresholdsFrom(begin),
            .offer = BestRows::Offer,
            .lists = &best,
@@ -125,7 +129,8 @@ class TopKSearch {
 
   void WriteBest(const std::vector<BestRows>& best, int64_t own, int64_t query) const {
     std::vector<Ranked> all;
-    for (const BestRows& each : best) all.insert(all.end(), each.list(own).begin(), each.list(own).end());
+    for (const BestRows& each : best)
+      all.insert(all.end(), each.list(own).begin(), each.list(own).end());
     BestRows::KeepBest(all, op_.k);
     std::sort(all.begin(), all.end(), std::greater());
     for (int64_t i = 0; i < op_.k; ++i) {

@@ -1,6 +1,7 @@
 """Turns columns of integers and strings into keys, on the host. This is a stored format."""
 
 import numbers
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -85,10 +86,24 @@ def _of_array(op: str, values: np.ndarray) -> np.ndarray:
         raise _refusal(op, f"values of {values.dtype}")
     items = values.ravel().tolist()
     try:
-        bits = np.fromiter(map(xxh3_64_intdigest, map(str.encode, items)), "uint64", len(items))
+        bits = np.fromiter(_of_strings(items), "uint64", len(items))
     except TypeError:  # They are not all strings.
         bits = np.fromiter((_of_item(op, item) for item in items), "uint64", len(items))
     return bits.reshape(values.shape)
+
+
+def _of_strings(items: list[Any]) -> Iterator[int]:
+    """Remembering a string is faster than hashing it again, if a sample shows that many repeat."""
+    sample = items[:: len(items) // 1000 + 1]
+    if len(set(sample)) > len(sample) / 4:
+        return map(xxh3_64_intdigest, map(str.encode, items))
+    return map(_KnownStrings().__getitem__, items)
+
+
+class _KnownStrings(dict[str, int]):
+    def __missing__(self, text: str) -> int:
+        bits = self[text] = xxh3_64_intdigest(str.encode(text))
+        return bits
 
 
 def _of_item(op: str, item: Any) -> int:

@@ -74,6 +74,7 @@ def test_any_column_gives_the_same_keys(kind, items):
         (jnp.array([-3, 4]), [-3, 4]),
         (pl.Series(["b", None, "a"], dtype=pl.Categorical), ["b", None, "a"]),
         (pd.Series(["b", np.nan]), ["b", None]),
+        (["a", "b"] * 9, ["a", "b"] * 9),
         (range(2), [0, 1]),
         ([], []),
     ],

@@ -59,6 +59,7 @@ INLINE uintptr_t AddressOfRow(const void* base, int64_t row, int64_t stride_byte
 // nearly doubles the rate of random reads.
 INLINE void Prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<void*>(address), /*for writing=*/0, /*locality=*/2);
+  asm volatile("");  // GCC drops the call of a function that only prefetches.
 }
 
 // Fetches rows at random addresses early enough to hide the latency of memory.

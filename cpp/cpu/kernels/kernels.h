@@ -265,6 +265,7 @@ struct RowScores {
   const float* queries;
   int64_t query_count;
   bool in_panels;
+  bool reads_codes;         // Of 8 bits: the queries are too few to pay for decoding the rows.
   const float* thresholds;  // For whole panels. An offer may raise them.
   void (*offer)(void* lists, int64_t query, int64_t row, float score);
   void* lists;

@@ -41,9 +41,10 @@ INLINE void FetchLater(const void* from, int64_t bytes) {
     Prefetch(reinterpret_cast<uintptr_t>(from) + kScoredBytesAhead + i);
 }
 
-// A block of kScoredRows rows of float32, of which the first `count` are the table's.
+// A block of kScoredRows rows, of which the first `count` are the table's.
 struct ScoredBlock {
-  const float *rows, *bias;
+  const void* rows;
+  const float* bias;
   int64_t stride, first, count;
   bool is_in_place;  // In the table, so nothing has fetched the rows that follow.
 };
@@ -56,7 +57,7 @@ template <int kRows, int kVectors>
   for (int64_t v = 0, q = query; v < kVectors; ++v, q += kScoreLanes)
     queries[v] = job.queries + q / kQueryPanel * kQueryPanel * width + q % kQueryPanel;
   for (int64_t first = 0; first < block.count; first += kRows) {
-    const float* const rows = block.rows + first * block.stride;
+    const float* const rows = static_cast<const float*>(block.rows) + first * block.stride;
     if (query == 0 && block.is_in_place) FetchLater(rows, kRows * width * sizeof(float));
     Scores sums[kRows * kVectors];
 #pragma GCC unroll 24
@@ -77,7 +78,8 @@ template <int kRows, int kVectors>
 #pragma GCC unroll 24
     for (int i = 0; i < kRows * kVectors; ++i) {
       scores[i] = sums[i] + block.bias[first + i / kVectors];
-      masks[i] = Passing(scores[i], Read<Scores>(job.thresholds + query + i % kVectors * kScoreLanes));
+      masks[i] =
+          Passing(scores[i], Read<Scores>(job.thresholds + query + i % kVectors * kScoreLanes));
       any |= uint32_t{masks[i] != 0} << i;
     }
     for (; any; any &= any - 1) {
@@ -95,27 +97,45 @@ template <int kRows, int kVectors>
 // The sums of neighbouring lanes: those of `a`, and then those of `b`.
 INLINE Scores SumsOfPairs(Scores a, Scores b) {
   return [&]<int... k>(std::integer_sequence<int, k...>) INLINE_LAMBDA {
-    return __builtin_shufflevector(a, b, (2 * k)...) + __builtin_shufflevector(a, b, (2 * k + 1)...);
+    return __builtin_shufflevector(a, b, (2 * k)...) +
+           __builtin_shufflevector(a, b, (2 * k + 1)...);
   }(std::make_integer_sequence<int, kScoreLanes>());
 }
 
-// For a few queries. Each lane is a column, until the last step makes it a row.
+// For a few queries. Each lane is a column, until the last step makes it a row. With kCodes the
+// rows are of 8 bits, and their scales and biases are applied to the sums.
+template <bool kCodes>
 [[gnu::noinline]] void ScoreDots(const RowScores& job, const ScoredBlock block) {
-  const int64_t stride = block.stride;
+  const int64_t row_bytes = kCodes ? job.row_bytes : block.stride * sizeof(float);
+  const int64_t width = kCodes ? job.width : block.stride;
+  // Each query fetches its share of later rows, so that memory is busy all the while.
+  const int64_t share = (kScoreLanes * row_bytes + job.query_count - 1) / job.query_count;
   for (int64_t first = 0; first < block.count; first += kScoreLanes) {
-    const float* const rows = block.rows + first * stride;
-    if (block.is_in_place) FetchLater(rows, kScoreLanes * stride * sizeof(float));
+    const uint8_t* const rows = static_cast<const uint8_t*>(block.rows) + first * row_bytes;
     for (int64_t q = 0; q < job.query_count; ++q) {
+      if (block.is_in_place) FetchLater(rows + q * share, share);
       const float* const query = job.queries + q * PaddedWidth(job.width);
-      Scores sums[kScoreLanes];
+      Scores sums[kScoreLanes], total = {};
 #pragma GCC unroll 16
       for (int r = 0; r < kScoreLanes; ++r) sums[r] = Scores{};
-      for (int64_t d = 0; d < stride; d += kScoreLanes) {
+      for (int64_t d = 0; d < width; d += kScoreLanes) {
         const Scores values = Read<Scores>(query + d);
-        const float* row = rows + d;
+        const uint8_t* row = rows + d * (kCodes ? 1 : sizeof(float));
+        total += values;
 #pragma GCC unroll 16
-        for (int r = 0; r < kScoreLanes; ++r, row = Opaque(row + stride))
-          sums[r] = MultiplyAdd(Read<Scores>(row), values, sums[r]);
+        for (int r = 0; r < kScoreLanes; ++r, row = Opaque(row + row_bytes)) {
+          const Scores cells =
+              kCodes ? ToFloats(kAllScores, LoadBytes(kAllScores, row)) : Read<Scores>(row);
+          sums[r] = MultiplyAdd(cells, values, sums[r]);
+        }
+      }
+      if constexpr (kCodes) {
+        const uint8_t* tail = rows + width;
+#pragma GCC unroll 16
+        for (int r = 0; r < kScoreLanes; ++r, tail = Opaque(tail + row_bytes)) {
+          const auto factors = Quantized<8>::FactorsAt(tail);
+          sums[r] = MultiplyAdd(total, Splat(kAllScores, factors.bias), sums[r] * factors.scale);
+        }
       }
 #pragma GCC unroll 16
       for (int i = 0; i < kScoreLanes - 1; ++i) {
@@ -179,20 +199,24 @@ INLINE void DecodeRow(float* to, const char* row, int64_t code_bytes) {
 void ScoreRows(const RowScores& job) {
   const bool is_readable =
       job.dtype == Dtype::kFloat32 && (job.in_panels || job.width % kScoreLanes == 0);
+  const bool reads_codes = job.reads_codes && job.width % kScoreLanes == 0;
   float bias[kScoredRows] = {};
   for (int64_t first = job.begin; first < job.end; first += kScoredRows) {
     const int64_t count = Min(kScoredRows, job.end - first);
     const char* const rows = job.table + first * job.row_bytes;
-    ScoredBlock block = {reinterpret_cast<const float*>(rows), bias, job.width, first, count, true};
-    if (!is_readable || count < kScoredRows) {
+    ScoredBlock block = {rows, bias, job.width, first, count, true};
+    if (reads_codes && count < kScoredRows) {
+      block.rows = __builtin_memcpy(job.scratch, rows, count * job.row_bytes);
+    } else if (!reads_codes && (!is_readable || count < kScoredRows)) {
       DecodeRows(job, rows, count);
       block = {job.scratch, bias, PaddedWidth(job.width), first, count, false};
     }
     if (job.bias) __builtin_memcpy(bias, job.bias + (first - job.begin), count * sizeof(float));
-    if (!job.in_panels) ScoreDots(job, block);
+    if (!job.in_panels) reads_codes ? ScoreDots<true>(job, block) : ScoreDots<false>(job, block);
     for (int64_t query = 0; job.in_panels && query < job.query_count;) {
       const auto tiles = [&](auto tile_rows, auto vectors) INLINE_LAMBDA {
-        for (; job.query_count - query > (vectors - 1) * kScoreLanes; query += vectors * kScoreLanes)
+        for (; job.query_count - query > (vectors - 1) * kScoreLanes;
+             query += vectors * kScoreLanes)
           ScoreTiles<tile_rows, vectors>(job, block, query);
       };
       // The sums take three quarters of the registers, where the rows' addresses allow it.
