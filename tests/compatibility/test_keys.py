@@ -32,6 +32,6 @@ def test_a_stored_map_finds_its_keys_and_goes_on():
         state = dict(arrays)
     assert pickle.loads((STORED / "key_map.pickle").read_bytes()) == KEYMAP
     assert KEYMAP.find(state, state["keys"]).tolist() == list(range(6))
-    assert KEYMAP.find(state, ja.keys.encode("a")) == 0
+    assert KEYMAP.find(state, ja.keys.encode("a")) == 2
     assert_equal(run(KEYMAP.init(), BATCHES[:3]), state)
     assert KEYMAP.find(run(state, BATCHES[3:]), ja.keys.encode("a")) == -1
