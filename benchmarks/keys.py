@@ -1,5 +1,6 @@
 """Raw keys against pandas: finding, inserting and encoding."""
 
+import collections
 import itertools
 from typing import Any
 
@@ -93,3 +94,21 @@ def encode(spread: str, method: Method) -> Row:
     }
     contenders = [Contender(*name, call, call) for name, call in calls.items()]
     return measure.speed(Contest(contenders, lambda: None), method, [0.0] * len(calls))
+
+
+def misses(capacity: int, _: Method) -> Row:
+    """On a Zipf stream in which a twentieth of the ranks pass to new keys at every tenth batch."""
+    keymap, exact = ja.KeyMap(capacity, evict="lru"), collections.OrderedDict()
+    state, counts = keymap.init(), collections.Counter()
+    for number, ranks in enumerate(np.asarray(inputs.ids((100, BATCH), 10 * capacity, "zipf"))):
+        batch = ranks + ((number // 10 + ranks.astype("int64")) // 20 << 32)
+        _, fresh, state = _insert(keymap, state, ja.keys.encode(batch))
+        is_full, missed = len(exact) == capacity, 0
+        for key in batch.tolist():
+            missed += key not in exact
+            exact[key] = exact.pop(key, None)
+            if len(exact) > capacity:
+                exact.popitem(last=False)
+        if is_full:
+            counts.update(ours=int((fresh >= 0).sum()), exact=missed)
+    return {"kind": "misses", **counts, "bytes": sum(x.nbytes for x in state.values()) / capacity}

@@ -89,6 +89,13 @@ KINDS: dict[str, tuple[Callable[[Row], Cells], str]] = {
         lambda row: {"Seconds": _number(row["seconds"])},
         "One tracing, lowering and compilation.",
     ),
+    "misses": (
+        lambda row: {
+            "Misses over an exact LRU's": f"{row['ours'] / row['exact']:.4f}",
+            "Bytes for each id": f"{row['bytes']:.1f}",
+        },
+        "Misses are counted once the map is full.",
+    ),
     "failure": (
         lambda row: {"FAILED": row["error"].splitlines()[0]},
         "These cases gave no figure.",

@@ -330,6 +330,7 @@ KEYS = {
         f"encode 200,000 short strings{suffix}": functools.partial(keys.encode, spread)
         for suffix, spread in _SPREADS.items()
     },
+    "misses on a drifting Zipf stream": functools.partial(keys.misses, 2 * M),
 }
 
 RETRIEVAL = {

@@ -163,6 +163,22 @@ def _cases() -> Iterator[_Case]:
         lambda x: jnp.split(x, 3, axis=1),
         (x,),
     )
+    yield _Case(
+        "top_k_rows",
+        "200,000 x 64, 16 queries",
+        lambda w, q: ja.top_k_rows(w, q, 10)[0],
+        lambda w, q: jax.lax.top_k(jnp.matmul(q, w.T, precision="highest"), 10)[0],
+        (table, values(16, 64)),
+        shares_table=True,
+    )
+    yield _Case(
+        "sampled_softmax_loss",
+        "200,000 x 64, 256 in a batch",
+        lambda w, q, i: ja.sampled_softmax_loss(w, q, i, i),
+        lambda w, q, i: -jnp.diagonal(jax.nn.log_softmax(q @ w[i].T)),
+        (table, values(256, 64), 7 * jnp.arange(256)),
+        shares_table=True,
+    )
 
 
 def _plain_softmax(logits: Array, ids: Array) -> Array:
@@ -223,10 +239,10 @@ def _main() -> int:
     for name, value in ja.info().items():
         print(f"{name}: {value}")
     print("\nTimes as fast as plain JAX, from a few calls each (float32):\n")
-    print(" " * 49 + "".join(f"{transform:>9}" for transform in _TRANSFORMS))
+    print(" " * 53 + "".join(f"{transform:>9}" for transform in _TRANSFORMS))
     mismatches = []
     for case in _cases():
-        print(f"{case.op:<17}{case.size:<32}", end="", flush=True)
+        print(f"{case.op:<21}{case.size:<32}", end="", flush=True)
         for transform in _TRANSFORMS:
             speedup = _speedup(case, transform)
             print(

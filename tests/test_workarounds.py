@@ -279,3 +279,23 @@ def test_must_survive_and_is_zeros_work(destination, options, expected):
 def test_must_survive_is_needed():
     # A call hides where its result comes from.
     assert copies_rows(sum_into(jax.jit(lambda x: x))[2])
+
+
+@pytest.mark.parametrize(
+    ("change", "donated", "expected"),
+    [(lambda x: x, (), 0), (lambda x: x, 0, 1), (lambda x: x + 1, 0, 0)],
+    ids=["argument", "donated", "temporary"],
+)
+def test_may_live_on_works(change, donated, expected):
+    keymap = ja.KeyMap(4)
+
+    def insert(state):
+        return keymap.insert(jax.tree.map(change, state), ja.keys.encode([1]))
+
+    text = jax.jit(insert, donate_argnums=donated).lower(keymap.init()).as_text()
+    assert f"lasting = {expected} " in text
+
+
+def test_checkpoint_of_works():
+    (eqn,), (other,) = (jax.make_jaxpr(f)(1.0).eqns for f in (jax.checkpoint(lax.sin), lax.sin))
+    assert "policy" in workarounds.checkpoint_of(eqn) and workarounds.checkpoint_of(other) is None
