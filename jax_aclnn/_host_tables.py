@@ -64,20 +64,20 @@ class HostTables:
         self._lookup = jax.jit(functools.partial(tables.lookup, out_of_range=out_of_range))
         self._step = jax.jit(functools.partial(_step, self._lookup, optimizer), donate_argnums=0)
         self._reset = jax.jit(functools.partial(_reset, tables, optimizer), donate_argnums=0)
-        with self._on_host():
+        with self._on_host(op):
             if isinstance(params, Mapping):
                 params = tables._stored(op, self._own(params))
             else:
-                params = jax.jit(tables.init)(self._own(_as_key(op, params)))
+                params = jax.jit(tables.init)(
+                    self._own(_as_key(op, "params must be a dict or", params))
+                )
             for name, array in params.items():
                 if not isinstance(array, Array):
                     raise TypeError(f"{op}: the table {name!r} is quantized, so it cannot train")
             if state is not None:
                 _check_state(op, state, jax.eval_shape(optimizer.init, params))
-            fresh = jax.jit(
-                optimizer.init, out_shardings=jax.sharding.SingleDeviceSharding(self._cpu)
-            )
-            self._arrays = params, fresh(params) if state is None else self._own(state)
+            state = jax.jit(optimizer.init)(params) if state is None else self._own(state)
+            self._arrays = params, jax.device_put(state, self._cpu)
 
     @property
     def params(self) -> dict[str, Array]:
@@ -91,8 +91,9 @@ class HostTables:
 
     def lookup(self, batch: Batch) -> dict[str, Array]:
         """What `TableSet.lookup` gives after all the updates so far, on its way to `to`."""
-        batch = self._tables._checked("HostTables.lookup", batch, self._mode)
-        with self._on_host():
+        op = "HostTables.lookup"
+        with self._on_host(op):
+            batch = self._tables._checked(op, batch, self._mode)
             rows = jax.device_put(self._lookup(self._arrays[0], batch), self._to)
         return {name: rows[name] for name in self._tables.features}
 
@@ -102,9 +103,7 @@ class HostTables:
         It returns before they have arrived. Both arguments are checked before anything changes.
         """
         op = "HostTables.update"
-        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((batch, row_gradients))):
-            raise TypeError(f"{op}: it changes the tables, so call it outside jit")
-        with self._on_host():
+        with self._on_host(op):
             batch = self._tables._checked(op, batch, self._mode)
             check_names(op, "gradient of feature", row_gradients, self._tables.features)
             rows = self._lookup.eval_shape(self._arrays[0], batch)
@@ -119,18 +118,27 @@ class HostTables:
         op = "HostTables.reset_rows"
         check_names(op, "table", ids, (), self._tables.tables)
         ids = {
-            name: arguments.ids_on_host(op, f"the ids of {name!r}", x) for name, x in ids.items()
+            name: arguments.ids_on_host(op, f"the ids of {name!r}", x).copy()
+            for name, x in ids.items()
         }
         for name, own in ids.items():
             rows = self._tables.tables[name].rows
             for bad in own[(own < -1) | (own >= rows)][:1]:
                 raise ValueError(f"{op}: index {bad} is out of range for {name!r}, of {rows} rows")
-        with self._on_host():
-            self._arrays = self._reset(self._arrays, self._own(_as_key(op, key)), ids)
+        with self._on_host(op):
+            self._arrays = self._reset(
+                self._arrays, self._own(_as_key(op, "key must be", key)), ids
+            )
 
     @contextlib.contextmanager
-    def _on_host(self) -> Iterator[None]:
-        with jax.set_mesh(None), jax.default_device(self._cpu):
+    def _on_host(self, op: str) -> Iterator[None]:
+        try:
+            without_mesh = jax.set_mesh(None)
+        except ValueError:
+            raise TypeError(
+                f"{op}: it holds state, so call it outside jit, grad and vmap"
+            ) from None
+        with without_mesh, jax.default_device(self._cpu):
             yield
 
     def _own(self, tree: Any) -> Any:
@@ -138,12 +146,10 @@ class HostTables:
         return jax.tree.map(lambda x: jnp.copy(jax.device_put(x, self._cpu)), tree)
 
 
-def _as_key(op: str, key: Any) -> Any:
+def _as_key(op: str, rule: str, key: Any) -> Any:
     dtype = getattr(key, "dtype", np.dtype(object))
     if not (jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) or dtype == np.uint32):
-        raise TypeError(
-            f"{op}: expected a dict of parameters or a random key, got {type(key).__name__}"
-        )
+        raise TypeError(f"{op}: {rule} a random key, got {type(key).__name__}")
     return key
 
 
@@ -155,10 +161,14 @@ def _check_state(op: str, state: Any, expected: Any) -> None:
 
 def _pieces(op: str, name: str, gradient: ArrayInput, shape: tuple[int, ...]) -> _Pieces:
     """JAX would wait for a sharded array before it moved it to one device. A shard just goes."""
+    if isinstance(gradient, np.ndarray):
+        gradient = gradient.copy()  # JAX may read it later, when the caller has reused it.
     (gradient,) = arguments.as_values(op, {name: gradient}, least=float)
     arguments.check_dtype(op, name, gradient, FLOATS)
     if gradient.shape != shape:
         raise ValueError(f"{op}: {name} must have shape {shape}, got {gradient.shape}")
+    if gradient.is_deleted():
+        raise ValueError(f"{op}: {name} has been deleted or donated")
     if gradient.is_ready():
         gradient.block_until_ready()  # If the model's step has failed, this raises its error.
     if len(gradient.sharding.device_set) == 1:

@@ -73,10 +73,14 @@ class FrameCall : public Base {
   const Frame frame_;
 };
 
+constexpr std::string_view kUsualAdvice =
+    "Pass out_of_range=\"ignore\" to skip such indices (padding, or a branch that vmap runs "
+    "anyway), or \"wrap\" to take them modulo the size.";
+
 // Runs `body`, and gives whatever it throws the name of the op and of its scope.
 template <typename Body>
 ffi::Error Catching(const ffi::Dictionary& attributes, const Body& body) {
-  const auto failure = [&](ffi::ErrorCode code, const char* reason) {
+  const auto failure = [&](ffi::ErrorCode code, const std::string& reason) {
     auto op = attributes.get<std::string_view>("op");
     auto scope = attributes.get<std::string_view>("scope");
     std::string message = std::string(op.has_value() ? *op : "jax_aclnn") + ": " + reason;
@@ -86,6 +90,10 @@ ffi::Error Catching(const ffi::Dictionary& attributes, const Body& body) {
   try {
     body();
     return ffi::Error::Success();
+  } catch (const IndexError& error) {
+    auto own = attributes.get<std::string_view>("advice");
+    const std::string advice(own.has_value() ? *own : kUsualAdvice);
+    return failure(ffi::ErrorCode::kInvalidArgument, error.what() + (". " + advice));
   } catch (const std::invalid_argument& error) {
     return failure(ffi::ErrorCode::kInvalidArgument, error.what());
   } catch (const std::bad_alloc&) {

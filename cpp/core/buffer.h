@@ -14,6 +14,11 @@ inline void Require(bool condition, const char* expectation) {
   if (!condition) throw std::invalid_argument(std::string("expected ") + expectation);
 }
 
+// For an id out of range. The binding adds advice, which depends on the op.
+struct IndexError : std::invalid_argument {
+  using invalid_argument::invalid_argument;
+};
+
 struct Buffer {
   char* data;  // On the back end's own device.
   Dtype dtype;

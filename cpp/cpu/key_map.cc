@@ -140,6 +140,7 @@ class KeyInsertion {
   void HandOutIds(const std::vector<int32_t>& positions) {
     std::vector<int32_t> ids;
     while (ids.size() < positions.size() && counters_.size < op_.capacity) {
+      if (KeyAt(op_.held.data, counters_.size) != kMissingKey) ThrowDamagedKeyMap();
       stamps_[counters_.size] = counters_.clock;
       ids.push_back(counters_.size++);
     }

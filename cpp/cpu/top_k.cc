@@ -31,6 +31,10 @@ class TopKSearch {
     const int64_t lanes = ActiveKernels().score_lanes;
     in_panels_ =
         CeilDiv(op.query_count, lanes) * op.width < op.query_count * (CeilDiv(op.width, lanes) + 4);
+    // Applying a row's bias after its sum would make NaN of an infinite query.
+    reads_codes_ = op.bits == 8 && !in_panels_ && op.query_count <= 2 &&
+                   std::all_of(Floats(op.queries), Floats(op.queries) + op.queries.size(),
+                               [](float value) { return std::abs(value) < 1e30f; });
     if (!op.offsets) return;
     const std::span offsets(Integers(*op.offsets), op.query_count + 1);
     Require(std::ranges::is_sorted(offsets) && offsets.front() >= 0 &&
@@ -119,7 +123,7 @@ class TopKSearch {
            .queries = queries,
            .query_count = count,
            .in_panels = in_panels_,
-           .reads_codes = op_.bits == 8 && !in_panels_ && op_.query_count <= 2,
+           .reads_codes = reads_codes_,
            .thresholds = best.ThresholdsFrom(begin),
            .offer = BestRows::Offer,
            .lists = &best,
@@ -141,7 +145,7 @@ class TopKSearch {
 
   const TopKArgs& op_;
   int64_t first_row_, begin_, end_, chunks_, k_;
-  bool in_panels_;
+  bool in_panels_, reads_codes_;
 };
 
 }  // namespace

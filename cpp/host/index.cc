@@ -47,11 +47,9 @@ std::string OfFeature(std::string_view names, int64_t number) {
 
 void ThrowOutOfRange(const Buffer& buffer, int64_t position, const std::string& place,
                      int64_t bound) {
-  throw std::invalid_argument(
-      "index " + DescribeValue(IdsOf(buffer)[position], buffer.dtype) + " at position " + place +
-      " is out of range for an axis of size " + std::to_string(bound) +
-      ". Pass out_of_range=\"ignore\" to skip such indices (padding, or a branch that vmap runs "
-      "anyway), or \"wrap\" to take them modulo the size.");
+  throw IndexError("index " + DescribeValue(IdsOf(buffer)[position], buffer.dtype) +
+                   " at position " + place + " is out of range for an axis of size " +
+                   std::to_string(bound));
 }
 
 Index::Index(const IndexArg& arg) : arg_(arg), ids_(IdsOf(arg.buffer)) {

@@ -89,6 +89,10 @@ class CheckParams(Params):
     hidden_axes: int  # Leading axes from `vmap`. A position leaves out those of size 1.
     raises: bool = True  # Whether the op that has these offsets raises for its ids.
     features: Features | None = None
+    advice: str = ""  # For the error of an op that has no `out_of_range`.
+
+    def attributes(self) -> dict[str, int | str]:
+        return {"bound": self.bound} | ({"advice": self.advice} if self.advice else {})
 
 
 class Check(Primitive[CheckOperands, CheckParams]):
@@ -122,11 +126,7 @@ class Check(Primitive[CheckOperands, CheckParams]):
             return _report_first(site, bad_offsets(x.ids, p.bound), x.ids, p)
         if not site.one_device or site.backend.waits_to_raise:
             return _report_first(site, ~in_range(x.ids, p.bound), x.ids, p)
-        attributes: dict[str, int | str] = {
-            "hidden_axes": p.hidden_axes,
-            "out_of_range": "raise",
-            "bound": p.bound,
-        }
+        attributes = p.attributes() | {"hidden_axes": p.hidden_axes, "out_of_range": "raise"}
         # Not in place, or XLA would copy the ids for their other readers.
         copy = Result("ids", x.ids.shape, x.ids.dtype, ())
         return site.run(Call(self.name, p.op, {"ids": x.ids}, [copy], attributes))[0]
@@ -145,7 +145,7 @@ def _require_uniform_flow(p: CheckParams) -> None:
     if flow is Flow.UNIFORM:
         return
     remedy = 'Pass out_of_range="ignore" or "wrap"'
-    if p.subject != "index":
+    if p.subject != "index" or p.advice:
         remedy = f'Call it under ja.backend("xla"), which marks bad {p.subject} with NaN'
     reason = f"this version of JAX hides whether all of them reach this call. {remedy}."
     if flow is Flow.DIVERGENT:
@@ -185,7 +185,7 @@ def _report_first(site: Site, bad: Array, values: Array, p: CheckParams) -> Arra
     }
     found = first < values.size
     finding = [found.astype(counter)]
-    attributes: dict[str, int | str] = {"subject": p.subject, "bound": p.bound}
+    attributes = p.attributes() | {"subject": p.subject}
     if p.features:
         place = coordinates.pop(len(shape) - 2), coordinates.pop(len(shape) - 1)
         feature, bound, *position = p.features.locate(shape[-2], *place)
@@ -206,11 +206,11 @@ def _report_first(site: Site, bad: Array, values: Array, p: CheckParams) -> Arra
     )
 
 
-def checked_ids(ids: Array, bound: int, hidden_axes: int, p: Params) -> Array:
+def checked_ids(ids: Array, bound: int, hidden_axes: int, p: Params, advice: str = "") -> Array:
     own = CheckParams(
         op=p.op, backend=p.backend, subject="index", bound=bound, hidden_axes=hidden_axes
     )
-    return check_p(CheckOperands(ids), own)
+    return check_p(CheckOperands(ids), own.but(advice=advice))
 
 
 def checked_features(

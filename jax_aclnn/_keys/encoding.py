@@ -45,18 +45,37 @@ def _bits(op: str, column: Any) -> np.ndarray:
         nulls = np.asarray(column.isna())
         return _around(op, nulls, column[~nulls] if nulls.any() else column)
     if is_from("pyarrow", column, "Array", "ChunkedArray"):
-        if hasattr(column.type, "index_type"):  # A dictionary may have nulls of its own.
-            column = column.cast(column.type.value_type)
-        nulls = np.asarray(column.is_null(), bool)
-        return _around(op, nulls, column.drop_null() if nulls.any() else column)
+        return _of_arrow(op, column)
     if is_from("polars", column, "Series"):
         return _around(op, column.is_null().to_numpy(), column.drop_nulls().to_numpy())
     if isinstance(column, np.ma.MaskedArray):
         return _around(op, np.ma.getmaskarray(column), column.compressed())
     if any(isinstance(x, jax.core.Tracer) for x in _first_items(column)):
         raise TypeError(f"{op}: it runs on the host. Under jit, use ja.keys.from_ids.")
+    first = next(iter(_first_items(column)), None)
+    if isinstance(column, bytearray):  # NumPy would read it as integers.
+        column = bytes(column)
+    elif first is not column and isinstance(first, bytearray | np.ndarray):
+        parts = [_bits(op, part) for part in column]
+        if len({part.shape for part in parts}) > 1:
+            raise _refusal(op, "lists")
+        return np.stack(parts)
     # NumPy would give a list one dtype, and so turn its numbers into floats or strings.
     return _of_array(op, np.asarray(column, None if hasattr(column, "dtype") else object))
+
+
+def _of_arrow(op: str, column: Any) -> np.ndarray:
+    import pyarrow as pa
+
+    if pa.types.is_dictionary(column.type):
+        if isinstance(column, pa.ChunkedArray):
+            return np.concatenate([np.zeros(0, "uint64"), *(_bits(op, x) for x in column.chunks)])
+        codes = column.indices.cast(pa.int64()).fill_null(-1).to_numpy()
+        return np.append(_bits(op, column.dictionary), np.uint64(_MISSING))[codes]
+    if column.type in (pa.string_view(), pa.binary_view()):  # Arrow cannot filter these.
+        column = column.cast(pa.large_binary())
+    nulls = np.asarray(column.is_null(), bool)
+    return _around(op, nulls, column.drop_null() if nulls.any() else column)
 
 
 def _columns_of(frame: Any) -> list[Any]:
@@ -124,6 +143,7 @@ def _refusal(op: str, got: str) -> TypeError:
     remedy = (
         "For a column of lists, use ja.Ragged.from_lists(column, keys=True)."
         if got == "lists"
-        else "A float cannot hold every id, so read such a column with a nullable integer dtype."
+        else "Convert it first. If nulls have made floats of integers, read the column again "
+        "with a nullable integer dtype, because a float cannot hold every id."
     )
     return TypeError(f"{op}: keys are made of integers, strings or bytes, got {got}. {remedy}")

@@ -50,7 +50,15 @@ def hash(keys: ArrayInput, rows: int, *, seed: ArrayInput = 0) -> Array:
         isinstance(seed, np.ndarray) and ((seed < 0) | (seed > ALL_ONES)).any()
     ):
         raise ValueError(f"{op}: seed must be an integer from 0 to 2**32 - 1, got {seed}")
-    return _hash(as_keys(op, keys), rows, seed.astype("uint32"))
+    keys = as_keys(op, keys)
+    try:
+        jnp.broadcast_shapes(keys.shape[:-1], seed.shape)
+    except ValueError:
+        raise ValueError(
+            f"{op}: seeds of shape {seed.shape} do not broadcast against keys of shape "
+            f"{keys.shape}. For an id from each seed, pass keys[..., None, :]."
+        ) from None
+    return _hash(keys, rows, seed.astype("uint32"))
 
 
 @arguments.staged(1)

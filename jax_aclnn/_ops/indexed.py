@@ -132,7 +132,7 @@ def rows_or_none(
     ids = as_kernel_integers(op, "ids", ids)
     counts = jnp.logical_and(counts, ids != -1 if ids.dtype.kind == "i" else True)
     p = Params(op=op, backend=current_backend())
-    ids = checked_ids(jnp.where(counts, ids, 0), bound or 1, 0, p)
+    ids = checked_ids(jnp.where(counts, ids, 0), bound or 1, 0, p, "Only -1 names no row.")
     signed, inside = (
         ids.astype("int64" if exceeds(bound, "int32") else "int32"),
         in_range(ids, bound),

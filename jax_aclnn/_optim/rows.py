@@ -1,5 +1,6 @@
 """The rows of any optimizer's state: which leaves have them, and starting some afresh."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -94,6 +95,12 @@ def reset_rows(optimizer: Any, params: Any, state: Any, rows: Any) -> tuple[Any,
         op, optimizer, structure, leaves, {i: len(ids) for i, (ids, _) in named.items()}, len(old)
     )
 
+    for x, i in zip(old, owners, strict=True):
+        if i is not None and jnp.shape(x)[:1] != leaves[i].shape[:1]:
+            raise ValueError(
+                f"{op}: {names[i]} has {len(leaves[i])} rows, but its state is {jnp.shape(x)}"
+            )
+
     @jax.jit  # So that the state of the other parameters is never computed.
     def initial_rows(small: list[Array]) -> dict[int, Array]:
         fresh = jax.tree.leaves(optimizer.init(structure.unflatten(small)))
@@ -115,6 +122,16 @@ def _for_each_leaf(op: str, params: Any, rows: Any) -> list[Any]:
     """The entry of `rows` for each leaf of `params`. None may stand for a whole subtree."""
     if rows is None:
         return [None] * len(jax.tree.leaves(params))
+    # Flax has dicts of its own, and puts each array in a box.
+    if isinstance(params, Mapping) and isinstance(rows, Mapping) and params.keys() == rows.keys():
+        keyed = jax.tree.leaves_with_path(params, lambda x: x is not params)
+        return [each for (entry,), x in keyed for each in _for_each_leaf(op, x, rows[entry.key])]
+    if (
+        isinstance(rows, tuple)
+        and not isinstance(params, Mapping | Sequence)
+        and len(jax.tree.leaves(params)) == 1
+    ):
+        return [rows]
     node: Any
     children, node = jax.tree.flatten(params, lambda x: x is not params)
     if children and children[0] is params:

@@ -85,7 +85,9 @@ def sampled_softmax_loss(
         queries = resharded(queries.astype(real), (*spec_of(queries)[:-1], None))
         labels = resharded(labels, spec_of(queries)[:-1], queries)
         p = Params(op=f"{_OP}, labels", backend=current_backend())
-        labels = checked_ids(labels, view.rows, 0, p)
+        labels = checked_ids(
+            labels, view.rows, 0, p, "Pad labels with any valid id, and mask their losses."
+        )
         are_good = in_range(labels, view.rows)
         labels = jnp.where(are_good, labels.astype(index), -1)
         sampled, bad = rows_or_none(f"{_OP}, sampled", replicated(sampled), view.rows)
@@ -98,8 +100,8 @@ def sampled_softmax_loss(
         others = jnp.matmul(queries, rows.T) + offsets
         others = jnp.where((sampled < 0) | (sampled == labels[..., None]), -np.inf, others)
         losses = -jax.nn.log_softmax(jnp.concatenate([right, others], -1))[..., 0]
-        # A back end that can raise has done so by now.
-        return jnp.where(are_good & ~bad.any(), losses, np.nan)
+        # A back end that can raise has done so by now. A factor marks the gradients too.
+        return losses * jnp.where(are_good & ~bad.any(), 1, np.nan)
 
 
 def _elementwise(log_q: Callable[[Array], Array], ids: Array) -> Array:

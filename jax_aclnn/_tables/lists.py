@@ -50,7 +50,10 @@ def _flattened(name: str, column: Any) -> tuple[Any, np.ndarray]:
     if is_from("polars", column, "Series"):
         return _from_polars(name, column)
     if isinstance(column, np.ndarray | jax.Array) and column.ndim == 2:
-        return column.ravel(), np.arange(len(column) + 1) * column.shape[1]
+        values = column.ravel()  # As a list, a masked array has None for each masked entry.
+        return values.tolist() if np.ma.is_masked(values) else values, np.arange(
+            len(column) + 1
+        ) * column.shape[1]
     if (
         isinstance(column, str | bytes | dict)
         or getattr(column, "ndim", 1) != 1
@@ -68,9 +71,7 @@ def _flattened(name: str, column: Any) -> tuple[Any, np.ndarray]:
             raise _not_lists(name, f"{bag!r} at position {i}")
     offsets, filled = _offsets_of([len(bag) for bag in bags]), [bag for bag in bags if len(bag)]
     # Joining arrays of different dtypes could turn integers into floats.
-    if filled and all(
-        isinstance(bag, np.ndarray) and bag.dtype == filled[0].dtype for bag in filled
-    ):
+    if filled and all(type(bag) is np.ndarray and bag.dtype == filled[0].dtype for bag in filled):
         return np.concatenate(filled), offsets
     return list(
         itertools.chain.from_iterable(
@@ -133,12 +134,18 @@ def _check_alike(offsets: np.ndarray, of_weights: np.ndarray) -> None:
 
 def _as_ids(values: Any) -> np.ndarray:
     """A copy in a dtype that `jit` will not cut."""
-    ids = arguments.ids_on_host(_OP, "column", values if len(values) else [])
+    ids = arguments.ids_on_host(_OP, "column", values if len(values) else _no_ids_like(values))
     if ids.dtype.kind not in "iu" or ids.ndim != 1:
         raise TypeError(
             f"{_OP}: the lists must hold integers, got {ids.dtype} of shape {ids.shape}"
         )
     return arguments.narrowed(_OP, "column", ids)
+
+
+def _no_ids_like(values: Any) -> np.ndarray:
+    """An empty batch has the dtype of the others, or `jit` would compile again."""
+    empty = np.asarray(values)
+    return empty if empty.dtype.kind in "iu" else np.zeros(0, "int32")
 
 
 def _as_keys(values: Any) -> np.ndarray:
@@ -149,7 +156,7 @@ def _as_keys(values: Any) -> np.ndarray:
 
 
 def _as_weights(values: Any) -> np.ndarray:
-    weights = np.asarray(values)
+    weights = np.asarray(values if len(values) else [])
     if weights.dtype.kind not in "biufV" or weights.ndim != 1:
         raise TypeError(f"{_OP}: weights must be real numbers with no nulls, got {weights.dtype}")
     if np.isnan(weights).any():

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_aclnn._tables.layout import Stack, key_of, label_of
+from jax_aclnn._tables.layout import DEFAULT_LABEL, Stack, key_of, label_of
 from jax_aclnn._tables.row_copies import RowCopy, with_rows_copied
 from jax_aclnn._tables.specs import Table
 
@@ -20,6 +20,7 @@ _OP = "TableSet.migrate"
 
 # As text, so that a dict that was restored without its type matches a named tuple.
 Path = tuple[str, ...]
+_Copies = dict[tuple[Path, str], RowCopy]  # By the path of the source, and the table.
 
 
 class Layout(NamedTuple):
@@ -72,75 +73,117 @@ class Migration:
             )
 
     def run(self, tree: Any, like: Any) -> Any:
-        saved, fresh = _by_path("tree", tree), _by_path("like", like)
+        saved, fresh = _Leaves(_by_path("tree", tree)), _by_path("like", like)
         # Everything is checked before any row is copied.
         copies = {
             path: self._copies(path, leaf, saved)
             for path, leaf in fresh.items()
             if self._new.has_rows(path, leaf)
         }
-        if self._new.stacks and not copies and any(map(self._new.key_in, fresh)):
-            raise ValueError(
-                f"{_OP}: like was not made for the new set: its arrays have other sizes"
-            )
-        self._check_nothing_is_lost(saved, fresh, copies)
+        sources = {path: self._source(path, saved, copies) for path in fresh if path not in copies}
+        self._check_rows_are_found(saved.leaves, fresh, sources, bool(copies))
+        self._check_nothing_is_lost(saved.leaves, fresh, copies)
 
         def migrated(path: Path, leaf: Any) -> Any:
             if path in copies:
                 return with_rows_copied(_OP, leaf, list(copies[path].values()))
-            is_kept = path in saved and not self._old.has_rows(path, saved[path])
-            return _placed_like(leaf, saved[path]) if is_kept else leaf
+            source = sources[path]
+            return leaf if source is None else _placed_like(leaf, saved.leaves[source])
 
-        return jax.tree.unflatten(jax.tree.structure(like), map(migrated, fresh, fresh.values()))
+        # Each shard is built on its own device, which a mesh in the context would forbid.
+        with jax.set_mesh(None):
+            leaves = list(map(migrated, fresh, fresh.values()))
+        return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
-    def _copies(
-        self, path: Path, leaf: Any, saved: Mapping[Path, Any]
-    ) -> dict[tuple[Path, str], RowCopy]:
+    def _kept_in(self, path: Path) -> list[str]:
+        """The new names of the kept tables in the array that a new leaf belongs to."""
+        names = self._new.stacks[self._new.key_in(path) or ""].first_rows
+        return [name for name in names if name in self._old_names]
+
+    def _copies(self, path: Path, leaf: Any, saved: "_Leaves") -> _Copies:
         """What a leaf of the new tree takes from each leaf of the old, and for which table."""
         key, copies = self._new.key_in(path) or "", {}
-        for name, first_row in self._new.stacks[key].first_rows.items():
-            if name not in self._old_names:
-                continue
+        for name in self._kept_in(path):
             before, after = self._old.tables[self._old_names[name]], self._new.tables[name]
             exact = _swapped(path, key, key_of(before))
-            source = exact if exact in saved else _swapped(exact, label_of(after), label_of(before))
-            stack, rows = self._old.stacks[key_of(before)], saved.get(source)
+            source = saved.find(exact, label_of(after), label_of(before)) or exact
+            stack, rows = self._old.stacks[key_of(before)], saved.leaves.get(source)
             shape = (stack.spec.rows, *np.shape(leaf)[1:])
+            # The state of a table that has moved to a group with another optimizer starts afresh.
+            may_restart = not self._stays(name) and label_of(after) in path
             if rows is not None and np.shape(rows) == shape:
-                copies[source, name] = RowCopy(
-                    rows, stack.first_rows[self._old_names[name]], first_row, before.rows
+                first_rows = (
+                    stack.first_rows[self._old_names[name]],
+                    self._new.stacks[key].first_rows[name],
                 )
-            elif label_of(after) == label_of(before) or (
-                rows is not None and len(rows) != shape[0]
-            ):
+                copies[source, name] = RowCopy(rows, *first_rows, before.rows)
+            elif not may_restart or (rows is not None and np.shape(rows)[:1] != shape[:1]):
                 found = "no such leaf" if rows is None else f"one of shape {np.shape(rows)}"
                 raise ValueError(
                     f"{_OP}: the table {name!r} needs a leaf of shape {shape} at "
                     f"{'/'.join(exact)}, and tree has {found}. Was tree made for the old set, and "
                     "in the same way as like?"
                 )
-            # Otherwise it has moved to a group with another optimizer, whose state starts afresh.
         return copies
 
-    def _check_nothing_is_lost(
+    def _source(self, path: Path, saved: "_Leaves", copies: Mapping[Path, _Copies]) -> Path | None:
+        """Where the old tree has a leaf with no rows, such as a count of steps."""
+        if path in saved.leaves:
+            return None if self._old.has_rows(path, saved.leaves[path]) else path
+        label, bare = _in_partition(path)
+        group = label or DEFAULT_LABEL
+        kept = [
+            self._old.tables[old]
+            for new, old in self._old_names.items()
+            if label_of(self._new.tables[new]) == group
+        ]
+        # A new group goes on counting only if all of its tables' state came along.
+        own = [each for each in copies if _in_partition(each)[0] == label]
+        if any(len(copies[each]) < len(self._kept_in(each)) for each in own) or (own and not kept):
+            return None
+        found = saved.find(path, group, label_of(kept[0]) if kept else group)
+        if found is None and label is None:
+            return next((each for each in saved.leaves if _in_partition(each)[1] == bare), None)
+        return found
+
+    def _check_rows_are_found(
         self,
         saved: Mapping[Path, Any],
         fresh: Mapping[Path, Any],
-        copies: Mapping[Path, Mapping[tuple[Path, str], RowCopy]],
+        sources: Mapping[Path, Path | None],
+        any_found: bool,
+    ) -> None:
+        """Refuses a leaf that may hold rows, and would be kept with its rows unmoved."""
+        shapes = {(stack.spec.rows, stack.spec.width) for stack in self._new.stacks.values()}
+        for path, source in sources.items():
+            shape, is_keyed = np.shape(fresh[path]), self._new.key_in(path) is not None
+            if is_keyed and not any_found:
+                fault = "like was not made for the new set: its arrays have other sizes"
+            elif shape in shapes and not any_found:
+                fault = f"the arrays must be in a dict, under their keys {list(self._new.stacks)}"
+            elif is_keyed and (len(shape) > 2 or (source and np.shape(saved[source]) != shape)):
+                fault = f"the leaf at {'/'.join(path)} does not have its rows on its first axis"
+            else:
+                continue
+            raise ValueError(f"{_OP}: {fault}")
+
+    def _check_nothing_is_lost(
+        self, saved: Mapping[Path, Any], fresh: Mapping[Path, Any], copies: Mapping[Path, _Copies]
     ) -> None:
         used = {pair for own in copies.values() for pair in own}
-        gone = self._old.labels() - self._new.labels()
+        gone, places = self._old.labels() - self._new.labels(), _Leaves(fresh)
+        bare_places = {_in_partition(path)[1] for path in fresh}
         for path in saved:
             if (key := self._old.key_in(path)) is None:
-                is_lost = path not in fresh and not gone & set(path)
+                label = _in_partition(path)[0] or ""
+                has_place = path in bare_places or places.find(path, label, label)
+                is_lost = not has_place and not gone & set(path)
             else:
-                names = [
-                    new
-                    for new, old in self._old_names.items()
-                    if old in self._old.stacks[key].first_rows
-                ]
+                names = self._old.stacks[key].first_rows
                 is_lost = self._old.has_rows(path, saved[path]) and any(
-                    (path, name) not in used and self._stays(name) for name in names
+                    (path, new) not in used and self._stays(new)
+                    for new, old in self._old_names.items()
+                    if old in names
                 )
             if is_lost:
                 raise ValueError(
@@ -151,6 +194,30 @@ class Migration:
     def _stays(self, name: str) -> bool:
         """Whether a table that is kept stays in its group."""
         return label_of(self._new.tables[name]) == label_of(self._old.tables[self._old_names[name]])
+
+
+class _Leaves:
+    """The leaves of a tree, which may or may not have been made under `optax.partition`."""
+
+    def __init__(self, leaves: Mapping[Path, Any]):
+        self.leaves = leaves
+        self._paths = {_in_partition(path): path for path in leaves}
+
+    def find(self, path: Path, label: str, own_label: str) -> Path | None:
+        """Its counterpart of a path of the group `label`, where that group was `own_label`."""
+        for each in (path, _swapped(path, label, own_label)):
+            if each in self.leaves:
+                return each
+        _, bare = _in_partition(path)
+        return self._paths.get((own_label, bare), self._paths.get((None, bare)))
+
+
+def _in_partition(path: Path) -> tuple[str | None, Path]:
+    """The label that `optax.partition` has put in a path, and the path without its wrappers."""
+    for i in range(len(path) - 2):
+        if (path[i], path[i + 2]) == ("inner_states", "inner_state"):
+            return path[i + 1], path[:i] + path[i + 3 :]
+    return None, path
 
 
 def _by_path(name: str, tree: Any) -> dict[Path, Any]:

@@ -80,6 +80,8 @@ class TableSet:
 
     def select(self, *features: str) -> "TableSet":
         """A set with the same parameters and only these features, such as one tower's."""
+        if not all(isinstance(name, str) for name in features):
+            raise TypeError(f"TableSet.select: pass each name as an argument, got {features}")
         check_names("TableSet.select", "feature", dict.fromkeys(features), (), self._features)
         chosen = {name: self._features[name] for name in features}
         return TableSet(self._tables, chosen, row_multiple=self._row_multiple)

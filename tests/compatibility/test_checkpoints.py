@@ -15,8 +15,6 @@ from helpers import assert_close
 from . import checkpoints
 from .checkpoints import LAST, LAYERS, OPTIMIZERS
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")
-
 
 def from_pickle(stored, kind, target, scratch):
     return pickle.loads((stored / f"{kind}.pickle").read_bytes())

@@ -75,6 +75,14 @@ def test_any_column_gives_the_same_keys(kind, items):
         (pl.Series(["b", None, "a"], dtype=pl.Categorical), ["b", None, "a"]),
         (pd.Series(["b", np.nan]), ["b", None]),
         (["a", "b"] * 9, ["a", "b"] * 9),
+        ([bytearray(b"ab"), bytearray(b"cd")], [b"ab", b"cd"]),
+        (pa.array(["a", None], pa.string_view()), ["a", None]),
+        (
+            pl.Series(["a", None], dtype=pl.Categorical).to_arrow(
+                compat_level=pl.CompatLevel.newest()
+            ),
+            ["a", None],
+        ),
         (range(2), [0, 1]),
         ([], []),
     ],
@@ -109,6 +117,17 @@ def test_the_shape_is_kept(frame):
 def test_what_is_not_a_key_is_refused(column, pattern):
     with refused("keys.encode", pattern):
         ja.keys.encode(column)
+
+
+def test_a_masked_entry_is_a_null_wherever_it_lies():
+    masked, expected = np.ma.masked_equal([[1, 2]], 2), words([1, MISSING])
+    for column in (masked, list(masked)):
+        assert_equal(ja.keys.encode(column)[0], expected)
+        assert_equal(ja.Ragged.from_lists(column, keys=True).ids, expected)
+        with refused("Ragged.from_lists", "a null at position 1"):
+            ja.Ragged.from_lists(column)
+        with refused("Ragged.from_lists", "no nulls"):
+            ja.Ragged.from_lists([[1, 2]], weights=column)
 
 
 def test_bad_arguments():

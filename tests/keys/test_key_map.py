@@ -228,5 +228,8 @@ def test_errors():
             call()
     with refused("KeyMap.find", "damaged", error=RUN_TIME_ERRORS):
         keymap.find(zeros, keys).block_until_ready()
+    forgetful = keymap.insert(state, keys)[2] | {"counters": state["counters"]}
+    with refused("KeyMap.insert", "damaged", error=RUN_TIME_ERRORS):
+        jax.block_until_ready(keymap.insert(forgetful, encode([2])))
     with refused("KeyMap.find", "CPU device", "HostTables"):
         jax.jit(keymap.find).trace(state, keys).lower(lowering_platforms=("tpu",))

@@ -66,7 +66,7 @@ def test_a_bad_id_never_reaches_a_neighbouring_table(backend, labels, sampled, n
     tables = ja.TableSet({"a": ja.Table(3, 2), "b": ja.Table(3, 2), "c": ja.Table(3, 2)}, {})
     args = tables.view(tables.pack(dict.fromkeys("abc", W)), "b"), [[1, 0]], labels, sampled
     if Promise.RAISES in PROMISES[backend]:
-        with refused(OP, name, "size 3", error=RUN_TIME_ERRORS):
+        with refused(OP, name, "size 3. (Pad|Only)", error=RUN_TIME_ERRORS):
             ja.sampled_softmax_loss(*args).block_until_ready()
     else:
         assert np.isnan(ja.sampled_softmax_loss(*args))

@@ -189,3 +189,13 @@ def test_an_export_with_a_symbolic_batch():
     with ja.backend("xla"):
         exported = jax.export.export(search)(kind)
     assert exported.call(f32([[1, 0], [-1, 0]]))[1].tolist() == [[2, 1], [0, 1]]
+
+
+def test_an_infinite_query_ranks_quantized_rows_as_it_does_floats(backend):
+    table = np.tile(f32([-100, 155, 0, 0]), (3, 4))
+    table[:, 2] = -1, 2, 3
+    assert ja.top_k_rows(ja.quantize(table), f32([0, 0, np.inf] + [0] * 13), 3)[1].tolist() == [
+        1,
+        2,
+        0,
+    ]

@@ -88,3 +88,18 @@ def test_bad_rows_are_refused(rows, pattern):
     opt, params = optimizer("adagrad"), {"t": jnp.asarray(W)}
     with refused("reset_rows", pattern):
         ja.optim.reset_rows(opt, params, opt.init(params), rows)
+
+
+def test_a_state_for_another_size_is_refused():
+    with refused("reset_rows", "3 rows, but its state"):
+        ja.optim.reset_rows(optimizer("adagrad"), W, optimizer("adagrad").init(W[:2]), ([2], 0))
+
+
+def test_the_rows_of_an_nnx_layer_are_plain_dicts():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    from jax_aclnn.nnx import EmbedTables
+
+    params, opt = nnx.state(EmbedTables(TABLES, rngs=nnx.Rngs(0)), nnx.Param), optimizer("adagrad")
+    rows = TABLES.init_rows(jax.random.key(1), {"c": [0]})
+    params, _ = ja.optim.reset_rows(opt, params, opt.init(params), {"embeddings": rows})
+    assert_equal(params["embeddings"]["float32x2"][...], rows["float32x2"][1])

@@ -85,7 +85,6 @@ def through_orbax(saved, target, folder):
         return checkpointer.restore(folder / "checkpoint", target)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")
 @pytest.mark.parametrize("round_trip", [through_flax, through_orbax])
 def test_training_resumes_from_a_checkpoint(rng, tmp_path, round_trip):
     table, (*batches, last) = regression(rng, 3)

@@ -14,7 +14,6 @@ from .test_state import through_orbax
 ROWS = 50_000
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")
 def test_a_bfloat16_model_trains_in_place_and_resumes(tmp_path):
     start, (ids, targets) = initial_params(ROWS), batch(ROWS)
     keys = jax.random.split(jax.random.key(0), 40)

@@ -50,7 +50,11 @@ def test_a_lookup_before_the_update_reads_the_older_rows(host):
 def test_the_tables_survive_bad_input(host):
     batch, before = batch_of(0), copy_of(host)
     good = jax.grad(loss_of)(host.lookup(batch))
+    deleted = jnp.ones((8, 4))
+    deleted.delete()
     for op, pattern, call in [
+        ("update", "'user' has been deleted", lambda: host.update(batch, good | {"user": deleted})),
+        ("lookup", "outside jit, grad", lambda: jax.grad(lambda _: host.lookup(batch))(1.0)),
         ("lookup", "index 50 .*'user'", lambda: host.lookup(batch | {"user": [50] * 8})),
         ("update", "index -1 .*'user'", lambda: host.update(batch | {"user": [-1] * 8}, good)),
         (
@@ -77,6 +81,17 @@ def test_the_tables_survive_bad_input(host):
     assert_equal((host.params, host.state), before)
     train(host, 0)
     assert (host.params["large.float32x4"] != before[0]["large.float32x4"]).any()
+
+
+def test_a_numpy_gradient_may_be_reused_at_once():
+    tables = ja.TableSet({"t": ja.Table(1, 64)}, {"f": ja.Feature("t")})
+    host = ja.HostTables(tables, ja.optim.sgd(1.0), {"float32x64": np.zeros((1, 64), "f4")})
+    batch, slow = {"f": np.zeros(512, "i4")}, jax.jit(lambda x: (x @ x @ x)[:, :64])
+    for _ in range(12):
+        host.update(batch, {"f": slow(jnp.zeros((512, 512)))})  # The next step must wait for this.
+        host.update(batch, {"f": (buffer := np.zeros((512, 64), "f4"))})
+        buffer[:] = 100
+    assert not host.params["float32x64"].any()
 
 
 def test_the_tables_survive_a_model_whose_step_has_failed(host):

@@ -80,6 +80,26 @@ def test_a_table_that_changes_its_group_keeps_whatever_state_fits(other, squares
     assert (moved == squares).all()
 
 
+@pytest.mark.parametrize(("before", "after"), [(None, "g"), ("g", "h"), ("g", None)])
+def test_groups_are_adopted_renamed_and_given_up_with_their_counts(before, after):
+    old, new = (table_set(a=ja.Table(2, 2, group=group)) for group in (before, after))
+    adam = optimizer("lazy_adam")
+    first, second = (
+        optax.partition({group: adam}, tables.labels) if group else adam
+        for tables, group in [(old, before), (new, after)]
+    )
+    tree = stepped(first, numbered(old), numbered(old))
+    migrated = new.migrate(tree, old, like=(numbered(new, 20), second.init(numbered(new))))
+    assert_equal(jax.tree.leaves(migrated), jax.tree.leaves(tree))
+
+
+def test_a_table_that_changes_its_group_needs_its_parameters():
+    old, new = table_set(a=2), table_set(a=ja.Table(2, 2, group="g"))
+    for tree in ({}, {"params": numbered(old)}, numbered(new)):
+        with refused(OP, "'a' needs a leaf"):
+            new.migrate(tree, old, like=numbered(new))
+
+
 def test_quantized_tables_and_numpy_arrays_migrate():
     old, new = table_set(b=2), table_set(a=1, b=2)
     tree, like = (jax.tree.map(ja.quantize, x) for x in (numbered(old), numbered(new, 20)))
@@ -125,6 +145,8 @@ def test_trees_that_do_not_fit_their_sets_or_each_other_are_refused():
         (optimizer("adagrad").init(saved), adam.init(fresh), "mu/float32x2.*no such leaf"),
         (adam.init(saved), optimizer("sgd").init(fresh), "mu/float32x2.*no place"),
         ({"tables": saved, "head": W}, {"tables": fresh}, "head.*no place"),
+        (list(saved.values()), list(fresh.values()), "under their keys"),
+        (*((x, optax.scale_by_lbfgs(5).init(x)) for x in (saved, fresh)), "on its first axis"),
         (saved, jax.eval_shape(lambda: fresh), "real arrays"),
     ]:
         with refused(OP, pattern):

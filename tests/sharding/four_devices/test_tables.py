@@ -184,3 +184,12 @@ def test_rows_of_a_sharded_table_are_reset_where_they_lie(kind):
     params, state = jax.device_get(compiled(*args))
     assert np.flatnonzero(params[:, 0] == 0) == np.flatnonzero(state.sum_of_squares == 3) == [4000]
     assert max((size for _, size in exchanges(compiled)), default=0) < 1024
+
+
+@each_kind
+def test_migrate_works_with_a_mesh_in_the_context(kind):
+    old, new = (ja.TableSet({"a": ja.Table(rows, 1)}, {}) for rows in (4, 8))
+    with jax.set_mesh(mesh := line(kind)):
+        like = put(mesh, {"float32x1": np.zeros((8, 1), "f4")}, P("x"))
+        migrated = new.migrate(old.pack({"a": [[1], [2], [3], [4]]}), old, like=like)
+    assert np.asarray(migrated["float32x1"]).ravel().tolist() == [1, 2, 3, 4, 0, 0, 0, 0]
