@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
+from jax_aclnn._core.workarounds import checkpoint_of
+
 V = TypeVar("V")
 # A jaxpr, with or without its constants.
 Program = Any
@@ -74,7 +76,7 @@ def body_of(eqn: JaxprEqn) -> Program:
 def equations_in(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
     """This one, and all that are nested in it."""
     yield eqn
-    for jaxpr in jaxprs_in_params(eqn.params):
+    for jaxpr in jaxprs_in_params(checkpoint_of(eqn) or eqn.params):
         for inner in jaxpr.eqns:
             yield from equations_in(inner)
 
