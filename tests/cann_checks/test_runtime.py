@@ -270,8 +270,12 @@ def test_phase_1_reads_the_flag_of_its_version(acl, sim, layout):
     assert sim.unordered_sums == (layout == "9.0")
     sim.clear()
     if layout != "8.1":
-        acl.aclrtSetSysParamOpt(0, 2)
+        acl.aclrtSetSysParamOpt(0, 1)
     assert (acl.run("IndexAdd", *arguments), sim.unordered_sums) == (0, layout != "9.0")
+    sim.clear()
+    if layout != "8.1":
+        acl.aclrtSetSysParamOpt(0, 2)
+    assert (acl.run("IndexAdd", *arguments), sim.unordered_sums) == (0, 1)
 
 
 @pytest.mark.parametrize("level", [0, 1])
