@@ -217,7 +217,11 @@ def test_seal_works(wrap):
     sealed = wrap(workarounds.seal)(ids)
     assert_equal(workarounds.unseal(sealed, ids.dtype), ids)
     for compute in [lambda x: x * 2, lambda x: x + x, jnp.square, lambda x: x.astype("float32")]:
-        with pytest.raises((TypeError, ValueError, NotImplementedError), match="is_leaf"):
+        # An eager method gives JAX's own message, which the manual quotes with the remedy.
+        with pytest.raises(
+            (TypeError, ValueError, NotImplementedError),
+            match="is_leaf|Cannot call abstract method",
+        ):
             wrap(compute)(sealed)
 
 

@@ -78,13 +78,20 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("name", sorted(set(ja.optim.__all__) - {"apply_updates"}))
+@pytest.mark.parametrize("name", sorted(set(ja.optim.__all__) - {"apply_updates", "reset_rows"}))
 def test_optimizer_without_jit(name):
     make, last_row = OPTIMIZERS[name]
     with jax.disable_jit(), jax.numpy_dtype_promotion("standard"):
         optimizer, table = make(), jnp.array(W)
         updates, _ = optimizer.update(ja.sparse.grad(loss)(table), optimizer.init(table), table)
         assert_close(ja.optim.apply_updates(table, updates), f32([*W[:2], last_row]))
+
+
+def test_reset_rows_without_jit():
+    with jax.disable_jit():
+        optimizer = ja.optim.adagrad(1)
+        table, _ = ja.optim.reset_rows(optimizer, W, optimizer.init(W), ([2, -1], 0))
+        assert_close(table, f32([*W[:2], [0, 0]]))
 
 
 def in_the_second_layer(op):
