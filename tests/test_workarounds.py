@@ -220,7 +220,7 @@ def test_seal_works(wrap):
         # An eager method gives JAX's own message, which the manual quotes with the remedy.
         with pytest.raises(
             (TypeError, ValueError, NotImplementedError),
-            match="is_leaf|Cannot call abstract method",
+            match=r"is_leaf|Cannot call abstract method",
         ):
             wrap(compute)(sealed)
 

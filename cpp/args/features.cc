@@ -14,11 +14,12 @@ int64_t NumberIn(std::string_view word) {
   return number;
 }
 
-FeatureArg FeatureOf(const std::string_view* words, const Buffer& ids, std::optional<Buffer> offsets,
-                     std::optional<Buffer> weights) {
+FeatureArg FeatureOf(const std::string_view* words, const Buffer& ids,
+                     std::optional<Buffer> offsets, std::optional<Buffer> weights) {
   RequireIdDtype(ids);
   Require(ids.rank > 0, "ids with an axis");
-  Require(words[4] == "raise" || words[4] == "wrap" || words[4] == "ignore", "a known out_of_range");
+  Require(words[4] == "raise" || words[4] == "wrap" || words[4] == "ignore",
+          "a known out_of_range");
   FeatureArg feature = {.array = NumberIn(words[0]),
                         .first_row = NumberIn(words[1]),
                         .rows = NumberIn(words[2]),
@@ -38,16 +39,20 @@ FeatureArg FeatureOf(const std::string_view* words, const Buffer& ids, std::opti
   Require(!weights || SameShape(*weights, ids), "a weight for each id");
   if (offsets) {
     RequireIdDtype(*offsets);
-    Require(offsets->rank == ids.rank && SameAxes(*offsets, 0, ids, 0, ids.rank - 1) && offsets->dims[ids.rank - 1] > 0,
+    Require(offsets->rank == ids.rank && SameAxes(*offsets, 0, ids, 0, ids.rank - 1) &&
+                offsets->dims[ids.rank - 1] > 0,
             "offsets for each list");
   }
-  feature.bags = !feature.pooling ? feature.length : offsets ? offsets->dims[ids.rank - 1] - 1 : ids.dims[0];
+  feature.bags = !feature.pooling ? feature.length
+                 : offsets        ? offsets->dims[ids.rank - 1] - 1
+                                  : ids.dims[0];
   return feature;
 }
 
 std::vector<FeatureArg> FeaturesOf(const Call& call) {
   const auto words = Words(call.Text("slots"));
-  const auto ids = call.Operands("ids"), offsets = call.Operands("offsets"), weights = call.Operands("weights");
+  const auto ids = call.Operands("ids"), offsets = call.Operands("offsets"),
+             weights = call.Operands("weights");
   Require(words.size() == kWordsOfSlot * ids.size(), "a slot for each feature");
   const auto next_if = [](bool wanted, const std::vector<Buffer>& buffers, size_t& used) {
     Require(!wanted || used < buffers.size(), "the offsets and the weights that the slots name");
@@ -64,19 +69,24 @@ std::vector<FeatureArg> FeaturesOf(const Call& call) {
 
 }  // namespace
 
-PoolFeaturesArgs::PoolFeaturesArgs(const Call& call) : features(FeaturesOf(call)), results(call.Results("pooled")) {
+PoolFeaturesArgs::PoolFeaturesArgs(const Call& call)
+    : features(FeaturesOf(call)), results(call.Results("pooled")) {
   const auto tables = call.Operands("tables");
   const auto bits = Words(call.Text("bits"));
   Require(bits.size() == tables.size(), "bits for each table");
   for (size_t i = 0; i < tables.size(); ++i) {
     const Buffer& table = tables[i];
     const int own = NumberIn(bits[i]);
-    Require(table.rank == 2 && (own == 0 ? IsFloat(table.dtype) : (own == 4 || own == 8) && table.dtype == Dtype::kUint8 && table.dims[1] > own),
+    Require(table.rank == 2 && (own == 0 ? IsFloat(table.dtype)
+                                         : (own == 4 || own == 8) && table.dtype == Dtype::kUint8 &&
+                                               table.dims[1] > own),
             "matrices of floats, or of quantized rows");
-    sources.push_back({table, own, own ? Dtype::kFloat32 : table.dtype, own ? (table.dims[1] - own) * 8 / own : table.dims[1]});
+    sources.push_back({table, own, own ? Dtype::kFloat32 : table.dtype,
+                       own ? (table.dims[1] - own) * 8 / own : table.dims[1]});
   }
   const bool joined = call.Integer("joined");
-  Require(results.size() == (joined ? 1 : features.size()), "a result for each feature, or one for all");
+  Require(results.size() == (joined ? 1 : features.size()),
+          "a result for each feature, or one for all");
   int64_t column = 0;
   for (const FeatureArg& feature : features) {
     Require(feature.array < std::ssize(sources), "an array for each feature");
@@ -84,12 +94,17 @@ PoolFeaturesArgs::PoolFeaturesArgs(const Call& call) : features(FeaturesOf(call)
     const Buffer& result = results[joined ? 0 : destinations.size()];
     Require(feature.first_row + feature.rows <= source.table.dims[0], "tables within their arrays");
     Require(!feature.weights || feature.weights->dtype == Widened(source.dtype), "widened weights");
-    Require(result.dtype == source.dtype || result.dtype == Widened(source.dtype), "results of the tables' dtypes");
-    const int64_t columns = result.rank > 0 ? result.dims[result.rank - 1] : -1, first = joined ? column : 0;
-    Require(first + source.width <= columns && result.Count(0, result.rank - 1) == feature.total_bags(), "a pooled row for each bag");
+    Require(result.dtype == source.dtype || result.dtype == Widened(source.dtype),
+            "results of the tables' dtypes");
+    const int64_t columns = result.rank > 0 ? result.dims[result.rank - 1] : -1,
+                  first = joined ? column : 0;
+    Require(
+        first + source.width <= columns && result.Count(0, result.rank - 1) == feature.total_bags(),
+        "a pooled row for each bag");
     column = first + source.width;
     Require(column == columns || (joined && &feature != &features.back()), "no column to spare");
-    destinations.push_back({result.data + (result.size() ? first * result.element_bytes() : 0), result.dtype, columns * result.element_bytes()});
+    destinations.push_back({result.data + (result.size() ? first * result.element_bytes() : 0),
+                            result.dtype, columns * result.element_bytes()});
   }
 }
 
@@ -108,12 +123,15 @@ FeatureTermsArgs::FeatureTermsArgs(const Call& call)
     const FeatureArg& feature = features[i];
     count += feature.ids.size();
     Require(feature.first_row + feature.rows <= bound, "tables within their array");
-    Require(!feature.weights || (scales && feature.weights->dtype == scales->dtype), "scales of the weights' dtype");
-    Require(scales || feature.pooling.value_or(Pooling::kSum) == Pooling::kSum, "scales for a divisor");
+    Require(!feature.weights || (scales && feature.weights->dtype == scales->dtype),
+            "scales of the weights' dtype");
+    Require(scales || feature.pooling.value_or(Pooling::kSum) == Pooling::kSum,
+            "scales for a divisor");
   }
   RequireIdDtype(ids);
   Require(ids.size() == count && SameType(ids, sources), "an id and a source for each id");
-  Require(!scales || (SameShape(*scales, ids) && IsFloat(scales->dtype) && !IsHalf(scales->dtype)), "a widened scale for each id");
+  Require(!scales || (SameShape(*scales, ids) && IsFloat(scales->dtype) && !IsHalf(scales->dtype)),
+          "a widened scale for each id");
 }
 
 }  // namespace jax_aclnn

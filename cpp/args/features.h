@@ -7,9 +7,9 @@
 
 namespace jax_aclnn {
 
-// FEATURES: ids... offsets... weights..., as the user gave them. Every feature has ids, a ragged one
-// has offsets, and a weighted one has widened weights like its ids. The attribute "features" has a
-// line with the name of each, and "slots" has these words for each:
+// FEATURES: ids... offsets... weights..., as the user gave them. Every feature has ids, a ragged
+// one has offsets, and a weighted one has widened weights like its ids. The attribute "features"
+// has a line with the name of each, and "slots" has these words for each:
 //
 //   array first_row rows   which array holds its table, and where in that array
 //   pooling                "sum", "mean", "sqrtn" or "none"
@@ -29,9 +29,10 @@ struct FeatureArg {
   int64_t lists, length, bags;  // Ids and bags in each list.
 };
 
-// tables... FEATURES -> pooled..., with a row for each bag of each feature. If the attribute "joined"
-// is 1, there is one result [bags, sum of widths], and it may be float32 for a half table. The
-// attribute "bits" has a word for each table, which is 0 unless it is quantized as in args/bag.h.
+// tables... FEATURES -> pooled..., with a row for each bag of each feature. If the attribute
+// "joined" is 1, there is one result [bags, sum of widths], and it may be float32 for a half table.
+// The attribute "bits" has a word for each table, which is 0 unless it is quantized as in
+// args/bag.h.
 struct PoolFeaturesArgs {
   struct Source {
     Buffer table;

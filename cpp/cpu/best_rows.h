@@ -82,7 +82,8 @@ class BestRows {
   static bool Contains(const std::vector<int32_t>& sorted, int32_t id) {
     if (sorted.empty()) return false;
     const int32_t* at = sorted.data();
-    for (size_t left = sorted.size(); left > 1; left -= left / 2) at += (at[left / 2] <= id) * (left / 2);
+    for (size_t left = sorted.size(); left > 1; left -= left / 2)
+      at += (at[left / 2] <= id) * (left / 2);
     return *at == id;
   }
 

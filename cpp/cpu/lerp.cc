@@ -34,15 +34,15 @@ void Lerp(const HostCall& call) {
       const int64_t height =
           width < columns.size ? 1 : std::min(rows.size - row % rows.size, (end - begin) / width);
       (IsComplex(result.dtype) ? ActiveKernels().lerp_complex
-                            : ActiveKernels().lerp)({.dtype = result.dtype,
-                                                     .weight_dtype = op.weight.dtype,
-                                                     .result = result.data + begin * size,
-                                                     .start = operand(0),
-                                                     .end = operand(1),
-                                                     .weight = operand(2),
-                                                     .rows = height,
-                                                     .columns = width,
-                                                     .stream = stream});
+                               : ActiveKernels().lerp)({.dtype = result.dtype,
+                                                        .weight_dtype = op.weight.dtype,
+                                                        .result = result.data + begin * size,
+                                                        .start = operand(0),
+                                                        .end = operand(1),
+                                                        .weight = operand(2),
+                                                        .rows = height,
+                                                        .columns = width,
+                                                        .stream = stream});
       begin += height * width;
     }
   });

@@ -24,8 +24,8 @@ const std::vector<Level>& Levels() {
 #if defined(HAS_AVX2_KERNELS)
     // F16C, which this level uses too, is older than AVX2 on every make of processor.
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
- found->push_back(LevelOf("avx2", avx2::ListKernels));
-}
+      found->push_back(LevelOf("avx2", avx2::ListKernels));
+    }
 #endif
 #if defined(HAS_AVX512_KERNELS)
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {

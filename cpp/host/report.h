@@ -7,8 +7,8 @@ namespace jax_aclnn {
 
 // finding value -> zero. The operand "finding" is [found, *position]. If the attribute "subject" is
 // that of a feature, it is [found, feature, its bound, *position], and "features" has their names,
-// one to a line. A negative coordinate is left out. If the subject is "rows", the value is a RowFault, and "bound" has the bits of a
-// code.
+// one to a line. A negative coordinate is left out. If the subject is "rows", the value is a
+// RowFault, and "bound" has the bits of a code.
 struct Finding {
   explicit Finding(const Call& call);
 

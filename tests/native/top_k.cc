@@ -48,7 +48,8 @@ Example TopK(Draw& draw) {
     std::vector<std::pair<double, int64_t>> ranked;
     for (int64_t row = std::max<int64_t>(first, 0); row < std::min(first + bound, rows); ++row) {
       double score = bias.Real(by_id ? row - first : row);
-      for (int64_t d = 0; d < width; ++d) score += values[row * width + d] * queries.Real(q * width + d);
+      for (int64_t d = 0; d < width; ++d)
+        score += values[row * width + d] * queries.Real(q * width + d);
       bool counts = !std::isnan(score);
       for (int64_t i = 0; i < each; ++i) counts &= excluded.Integer(q * each + i) != row - first;
       if (counts) ranked.emplace_back(-score, row - first);
