@@ -126,7 +126,7 @@ class Check(Primitive[CheckOperands, CheckParams]):
             return _report_first(site, bad_offsets(x.ids, p.bound), x.ids, p)
         if not site.one_device or site.backend.waits_to_raise:
             return _report_first(site, ~in_range(x.ids, p.bound), x.ids, p)
-        attributes = p.attributes() | {"hidden_axes": p.hidden_axes, "out_of_range": "raise"}
+        attributes = p.attributes() | {"hidden_axes": p.hidden_axes} | {"out_of_range": "raise"}
         # Not in place, or XLA would copy the ids for their other readers.
         copy = Result("ids", x.ids.shape, x.ids.dtype, ())
         return site.run(Call(self.name, p.op, {"ids": x.ids}, [copy], attributes))[0]
