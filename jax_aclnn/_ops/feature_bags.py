@@ -286,9 +286,12 @@ class FeatureBags:
 
 def _unit(largest: Array) -> Array:
     """The power of two that brings `largest` near 1, where squares neither overflow nor vanish."""
-    limit = jnp.finfo(largest.dtype).maxexp - 2
-    exponent = jnp.clip(jnp.frexp(largest)[1] - 1, -limit, limit)
-    return jnp.ldexp(jnp.ones_like(largest), -exponent)
+    # This works on the bits, because jnp.ldexp would gather a sharded batch.
+    kind = jnp.finfo(largest.dtype)
+    twice_the_bias = 2 * (kind.maxexp - 1)
+    exponent = lax.bitcast_convert_type(abs(largest), f"int{kind.bits}") >> kind.nmant
+    inverse = twice_the_bias - jnp.clip(exponent, 1, twice_the_bias - 1)
+    return lax.bitcast_convert_type(inverse << kind.nmant, largest.dtype)
 
 
 def _sharded_like(x: Given, rows: Array) -> Array:
