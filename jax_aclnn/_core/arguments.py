@@ -78,7 +78,7 @@ def _is_foreign(x: ArrayInput) -> bool:
 
 
 @contextlib.contextmanager
-def _converting(op: str, name: str, x: ArrayInput) -> Iterator[None]:
+def _converting(op: str, name: str, x: ArrayInput, if_uneven: str = "") -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError, OverflowError, RuntimeError) as error:
@@ -88,6 +88,8 @@ def _converting(op: str, name: str, x: ArrayInput) -> Iterator[None]:
         remedy = " Convert it with jnp.from_dlpack, on a detached tensor." if foreign else ""
         if isinstance(error, OverflowError) and not _has_x64():
             remedy = " Integers of 64 bits need jax_enable_x64."
+        if "inhomogeneous" in str(error):
+            remedy = if_uneven
         kind = ValueError if isinstance(error, ValueError | OverflowError) else TypeError
         raise kind(f"{op}: {name} cannot be made an array: {error}.{remedy}") from None
 
@@ -240,7 +242,7 @@ def _fitted(op: str, name: str, ids: ArrayInput, mode: str, bound: int) -> np.nd
 
 def ids_on_host(op: str, name: str, ids: Any) -> np.ndarray:
     """As NumPy reads them, but no integer becomes a float. Strings, lists and nulls are errors."""
-    with _converting(op, name, ids):
+    with _converting(op, name, ids, " Make a batch of uneven lists with ja.Ragged.from_lists."):
         host = np.asarray(ids, np.int32 if adapts(ids) and np.size(ids) == 0 else None)
     was_promoted = host.dtype.kind == "f" and (
         not isinstance(ids, np.ndarray) or np.isnan(host).any()

@@ -36,7 +36,7 @@ def keys_of(op: str, column: Any) -> np.ndarray:
 def _bits(op: str, column: Any) -> np.ndarray:
     """A new array of uint64. Nulls are taken out first, because they would make integers floats."""
     if parts := _columns_of(column):
-        return np.stack([_bits(op, part) for part in parts], -1)
+        return np.stack([_bits(op, part) for part in parts], 1)
     if is_from("pandas", column, "Series", "Index"):
         column = column.array
     if is_from("pandas.api.extensions", column, "ExtensionArray"):
@@ -79,6 +79,13 @@ def _of_arrow(op: str, column: Any) -> np.ndarray:
 
 
 def _columns_of(frame: Any) -> list[Any]:
+    """Of a data frame, or of a column whose type is a list of fixed size. Otherwise none."""
+    if is_from("polars", frame, "Series") and is_from("polars", frame.dtype, "Array"):
+        return [frame.arr.get(i) for i in range(frame.dtype.size)]
+    if is_from("pyarrow", getattr(frame, "type", None), "FixedSizeListType"):
+        from pyarrow.compute import list_element
+
+        return [list_element(frame, i) for i in range(frame.type.list_size)]
     if is_from("pandas", frame, "DataFrame"):
         return [column for _, column in frame.items()]
     if is_from("polars", frame, "DataFrame"):

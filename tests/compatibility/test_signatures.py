@@ -103,7 +103,51 @@ SECOND = {
     "linen.Embed.attend": "self, query",
     "linen.EmbedBag.__call__": "self, inputs, offsets=None, *, per_sample_weights=None",
 }
-RELEASED = [*FIRST.items(), *SECOND.items()]
+# Those that version 0.2.0 added or extended.
+THIRD = {
+    "Feature": "table, mode='mean', *, out_of_range=None",
+    "Table": "rows, width, dtype='float32', *, group=None",
+    "Ragged.from_lists": "column, *, size=None, weights=None, shards=None, keys=False",
+    "Ragged.with_ids": "self, ids",
+    "TableSet.check": "self, batch, *, out_of_range='raise'",
+    "TableSet.concat": "self, params, batch, features, *, out_of_range='raise'",
+    "TableSet.from_json": "text",
+    "TableSet.init_rows": "self, key, ids",
+    "TableSet.migrate": "self, tree, old, *, like, renamed=None",
+    "TableSet.select": "self, *features",
+    "TableSet.to_json": "self",
+    "TableSet.view": "self, params, table",
+    "HostTables": "tables, optimizer, params, state=None, *, to=None, out_of_range='raise'",
+    "HostTables.lookup": "self, batch",
+    "HostTables.reset_rows": "self, key, ids",
+    "HostTables.update": "self, batch, row_gradients",
+    "KeyMap": "capacity, *, evict=None, admit=1.0",
+    "KeyMap.find": "self, state, keys",
+    "KeyMap.init": "self",
+    "KeyMap.insert": "self, state, keys",
+    "KeyMap.keys": "self, state",
+    "KeyMap.migrate": "self, state, old",
+    "KeyMap.stats": "self, state",
+    "keys.combine": "*keys",
+    "keys.encode": "column",
+    "keys.from_ids": "ids",
+    "keys.hash": "keys, rows, *, seed=0",
+    "top_k_rows": "table, queries, k, *, bias=None, exclude=None",
+    "sampled_softmax_loss": "table, queries, labels, sampled, *, bias=None, log_q=None",
+    "optim.ftrl": (
+        "learning_rate, *, learning_rate_power=-0.5, initial_accumulator_value=0.1, l1=0, l2=0, "
+        "beta=0"
+    ),
+    "optim.reset_rows": "optimizer, params, state, rows",
+    "optim.rowwise_adam": "learning_rate, *, b1=0.9, b2=0.999, eps=1e-8, weight_decay=0",
+    "equinox.EmbedTables.__init__": "self, tables, *, out_of_range='raise', key",
+    "equinox.EmbedTables.__call__": "self, features, *, key=None",
+    "equinox.EmbedTables.concat": "self, batch, features",
+    "linen.EmbedTables.__call__": "self, features",
+    "linen.EmbedTables.concat": "self, batch, features",
+    "nnx.EmbedTables.concat": "self, batch, features",
+}
+RELEASED = [*FIRST.items(), *SECOND.items(), *THIRD.items()]
 # The fields that each Linen layer has after those of Flax's own Embed.
 LINEN_FIELDS = {
     "Embed": {"padding_idx": None, "out_of_range": "raise"},

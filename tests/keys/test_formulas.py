@@ -100,6 +100,15 @@ def test_the_shape_is_kept(frame):
     assert_equal(ja.keys.encode("abc"), words([key_of("abc")])[0])
 
 
+def test_lists_of_a_fixed_size_are_an_axis():
+    rows = [[2**62 + 1, None], None, [3, 4]]
+    expected = words([2**62 + 1, MISSING, MISSING, MISSING, 3, 4]).reshape(3, 2, 2)
+    arrow = pa.array([[0, 0], *rows], pa.list_(pa.int64(), 2))[1:]
+    polars = pl.Series(rows, dtype=pl.Array(pl.Int64, 2))
+    for column in (arrow, pa.chunked_array([arrow[:1], arrow[1:]]), polars):
+        assert_equal(ja.keys.encode(column), expected)
+
+
 @pytest.mark.parametrize(
     ("column", "pattern"),
     [

@@ -129,6 +129,7 @@ def test_a_bad_exclusion(backend, exclude, pattern):
         ({"bias": [1, 2]}, r"bias.*\(3,\)"),
         ({"exclude": [0]}, "a row for each query"),
         ({"exclude": [[0.5]]}, "integer"),
+        ({"exclude": [[0], [1, 2]]}, "from_lists"),
         ({"exclude": ja.Ragged([0], [0, 1, 1])}, "each of the 1 queries"),
     ],
 )
