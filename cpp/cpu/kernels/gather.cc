@@ -229,6 +229,7 @@ template <auto kVisit = nullptr, typename Id>
 bool VisitBoxBy(const ElementBox box, const Visitor& visitor, bool reads, const Id* box_ids) {
   constexpr bool kInlines = !std::is_null_pointer_v<decltype(kVisit)>;
   const int64_t size = kInlines ? 4 : SizeOf(box.dtype);
+  const int64_t cell_bytes = kInlines ? 4 : visitor.cell_bytes;
   char* const staging = box.staging;
   const Block block(box, staging ? box.columns : box.strides.table);
   const bool is_tile = box.strides.values > box.columns;
@@ -245,22 +246,24 @@ bool VisitBoxBy(const ElementBox box, const Visitor& visitor, bool reads, const 
     char* const table = box.table + line_offset;
     const char* const initial = box.initial ? box.initial + line_offset : nullptr;
     if (staging && initial) CopyTable(box, visitor, true, staging, initial);
-    if (staging && !initial) ZeroBytes(staging, box.bound * box.columns * visitor.cell_bytes);
+    if (staging && !initial) ZeroBytes(staging, box.bound * box.columns * cell_bytes);
     uintptr_t next = AddressOfRow(initial, box.line_strides.table, size);
     for (int64_t k = 0; k < box.count; k += block.rows) {
       for (int64_t column = 0; column < box.columns; column += block.columns) {
         const Id* const ids = box_ids + line * box.line_strides.ids + k * box.strides.ids + column;
         char* const values =
             box.values + (line * box.line_strides.values + k * box.strides.values + column) * size;
-        char* const cells = (staging ? staging : table) + column * visitor.cell_bytes;
+        char* const cells = (staging ? staging : table) + column * cell_bytes;
         const int64_t count = Min(block.lines, box.lines - line) * Min(block.rows, box.count - k) *
                               Min(block.columns, box.columns - column);
         alignas(kCacheLineBytes) char gathered[kMostVisits * sizeof(Complex<double>)];
         alignas(kCacheLineBytes) uint32_t offsets[kMostVisits];
         char* const visited = stream ? gathered : values;
         if (block.FindOffsets(ids, count, offsets)) {
-          for (int64_t i = 0; block.uncached && i < count; ++i) {
-            Prefetch(AddressOfRow(cells, offsets[i], visitor.cell_bytes));
+          if (block.uncached) {
+#pragma GCC unroll 4
+            for (int64_t i = 0; i < count; ++i)
+              Prefetch(AddressOfRow(cells, offsets[i], cell_bytes));
           }
           const Pace pace = {sizeof(Id), AddressOfRow(ids, ahead, sizeof(Id)),
                              stream ? 0 : AddressOfRow(values, ahead, size), fetch_next ? next : 0};

@@ -33,12 +33,24 @@ void LerpReal(const LerpBox box) {
     const LerpInput<Weight> weights(box.weight, row);
     T* const result = reinterpret_cast<T*>(box.result) + row * box.columns;
     const bool stream = box.stream && CanStream(result);
-    ForLanes<Wide<T>>(box.columns, [&](int64_t i, auto lanes) INLINE_LAMBDA {
-      const auto start = starts.At(i, lanes), end = ends.At(i, lanes), w = weights.At(i, lanes);
+    const auto lerp = [&](int64_t i, auto start, auto end, auto w) INLINE_LAMBDA {
       const auto near_start = (w < 0 ? -w : w) < kHalf;
       const auto base = near_start ? start : end, step = near_start ? w : w - kOne;
       const auto rounded = Round<T>(base + step * (end - start));
       stream ? Stream(result + i, rounded) : Write(result + i, rounded);
+    };
+    // The usual case has its own loop over whole vectors, which works on the weight only once.
+    int64_t done = 0;
+    if (box.start.varies && box.end.varies && !box.weight.varies) {
+      constexpr Constant<kLanes<Wide<T>>> lanes;
+      const auto w = weights.At(0, lanes);
+      for (; done + lanes <= box.columns; done += lanes) {
+        lerp(done, starts.At(done, lanes), ends.At(done, lanes), w);
+      }
+    }
+    ForLanes<Wide<T>>(box.columns - done, [&](int64_t offset, auto lanes) INLINE_LAMBDA {
+      const int64_t i = done + offset;
+      lerp(i, starts.At(i, lanes), ends.At(i, lanes), weights.At(i, lanes));
     });
   }
   if (box.stream) FinishStreaming();
