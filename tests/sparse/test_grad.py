@@ -119,7 +119,6 @@ EITHER = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:grad.*gets a dense gradient")
 @pytest.mark.parametrize("loss", EITHER)
 def test_a_gradient_that_may_be_dense_is_right(loss):
     check_gradient(EITHER[loss], TABLE, IDS)

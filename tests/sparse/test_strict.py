@@ -1,4 +1,4 @@
-"""`strict=True`: sparse through control flow and casts, or an error that says why not."""
+"""`strict`: sparse through control flow and casts, or an error that says why not."""
 
 import jax
 import jax.numpy as jnp
@@ -94,13 +94,9 @@ LOOPS = {
 }
 
 
-def strictly(loss, strict=True):
-    return ja.sparse.value_and_grad(loss, strict=strict)
-
-
 def assert_no_table_is_made(loss, dtype=np.float32):
     def step(table, ids):
-        value, grad = strictly(loss)(table, ids)
+        value, grad = ja.sparse.value_and_grad(loss)(table, ids)
         return table - grad, value
 
     table = shaped(ROWS, 2, dtype=dtype)
@@ -108,16 +104,15 @@ def assert_no_table_is_made(loss, dtype=np.float32):
 
 
 @pytest.mark.parametrize("loop", LOOPS)
-def test_control_flow_gives_a_row_grad_only_if_strict(loop):
+def test_control_flow_gives_a_row_grad(loop):
     def loss(table, ids):
         return LOOPS[loop](ja.embedding, table, ids)
 
-    value, grad = jax.jit(strictly(loss))(TABLE, IDS)
+    value, grad = jax.jit(ja.sparse.value_and_grad(loss))(TABLE, IDS)
     expected = jax.jit(jax.value_and_grad(lambda t, ids: LOOPS[loop](take, t, ids)))(TABLE, IDS)
     assert is_row_grad(grad) and np.any(expected[1])
     assert_close((value, densified(grad)), expected)
-    with pytest.warns(UserWarning, match="argument 0.*strict=True"):
-        assert not is_row_grad(jax.eval_shape(ja.sparse.grad(loss), TABLE, IDS))
+    assert is_row_grad(jax.eval_shape(ja.sparse.grad(loss, strict=False), TABLE, IDS))
 
 
 @pytest.mark.parametrize("loop", ["scan", "cond in scan", "switch", "checkpoint in scan"])
@@ -138,8 +133,10 @@ def test_control_flow_is_sparse_eagerly_and_under_vmap():
         return recurrent(read, table, ids) + squares(read, table.astype("float32"), ids)
 
     dense = jax.jit(jax.grad(lambda table, ids: loss(table, ids, take)))
-    assert_close(strictly(loss)(TABLE, IDS)[1].to_dense(), dense(TABLE, IDS))
-    stack = jax.jit(jax.vmap(strictly(loss), (None, 0)))(TABLE, np.stack([IDS, IDS + 1]))[1]
+    assert_close(ja.sparse.value_and_grad(loss)(TABLE, IDS)[1].to_dense(), dense(TABLE, IDS))
+    stack = jax.jit(jax.vmap(ja.sparse.value_and_grad(loss), (None, 0)))(
+        TABLE, np.stack([IDS, IDS + 1])
+    )[1]
     assert_close(stack.to_dense(), np.stack([dense(TABLE, IDS), dense(TABLE, IDS + 1)]))
 
 
@@ -148,7 +145,7 @@ def test_a_branch_not_taken_names_no_row(backend):
         reads = [lambda i=i: ja.embedding(table, i32(i)).sum() for i in ([0, 5], [3])]
         return lax.switch(branch, [*reads, lambda: 0.0])
 
-    gradient = jax.jit(ja.sparse.grad(loss, strict=True))
+    gradient = jax.jit(ja.sparse.grad(loss))
     named = [set(gradient(TABLE, branch).indices.tolist()) - {9} for branch in range(3)]
     assert named == [{0, 5}, {3}, set()]
 
@@ -172,23 +169,19 @@ def test_a_cast_before_the_lookup(backend, read):
         rows = READS[read](table.astype(BFLOAT16), ids)
         return rows.astype("float32").sum(), rows
 
-    gradient = ja.sparse.value_and_grad(loss, has_aux=True, strict=True)
+    gradient = ja.sparse.value_and_grad(loss, has_aux=True)
     (_, rows), grad = jax.jit(gradient)(TABLE, IDS)
     assert_same_bits(rows, jax.jit(READS[read])(TABLE.astype(BFLOAT16), IDS))
     assert is_row_grad(grad)
     assert_close(densified(grad), jax.jit(jax.grad(loss, has_aux=True))(TABLE, IDS)[0])
 
 
-def test_by_default_a_cast_table_gets_an_array_and_one_warning():
+def test_a_cast_table_gets_a_row_grad_without_strict_too():
     def loss(params):
         return ja.embedding(params["items"].astype(BFLOAT16), IDS).astype("float32").sum()
 
-    gradient, params = jax.jit(ja.sparse.grad(loss)), {"items": TABLE}
-    with pytest.warns(UserWarning, match=r"\['items'\].*strict=True") as caught:
-        grads = [gradient(params)["items"] for _ in range(2)]
-    assert len(caught) == 1
-    assert_equal(grads[1][:, 0], f32([1, 1, 1, 0, 3, 0, 0, 0, 0]))
-    assert_equal(ja.sparse.grad(loss, strict={"items": False})(params)["items"], grads[0])
+    grad = jax.jit(ja.sparse.grad(loss, strict=False))({"items": TABLE})["items"]
+    assert_equal(grad.to_dense()[:, 0], f32([1, 1, 1, 0, 3, 0, 0, 0, 0]))
 
 
 @pytest.mark.parametrize(
@@ -210,10 +203,12 @@ def test_a_table_of_biases_that_is_cast_and_read_in_a_loop(read):
         table = table.astype(BFLOAT16)
         return lax.map(lambda i: READS[read](table, i[None]).astype("float32"), ids).sum()
 
-    grad = jax.jit(strictly(loss))(TABLE[:, 0], IDS)[1]
+    grad = jax.jit(ja.sparse.value_and_grad(loss))(TABLE[:, 0], IDS)[1]
     expected = [1, 0, 1, 0, 3] if read == "embedding" else [0.5, 0, 0.5, 0, 2]
     assert_equal(grad.to_dense(), f32(expected + [0] * 4))
-    program = compiled(lambda t, ids: t - strictly(loss)(t, ids)[1], shaped(ROWS), IDS)
+    program = compiled(
+        lambda t, ids: t - ja.sparse.value_and_grad(loss)(t, ids)[1], shaped(ROWS), IDS
+    )
     assert temporary_bytes(program) < ROWS
 
 
@@ -228,7 +223,7 @@ def test_a_tree_of_booleans_exempts_a_tied_table():
     assert sparsity(jax.eval_shape(ja.sparse.grad(loss, strict=flags), *args)) == flags
     for strict in (True, flags), (False, flags):
         grads = jax.jit(ja.sparse.grad(loss, (2, 0), strict=strict))(*args)
-        assert sparsity(grads) == strict
+        assert sparsity(grads) == (True, flags)
         assert_close(densified(grads), jax.jit(jax.grad(loss, (2, 0)))(*args))
     with refused("strict", "tree"):
         ja.sparse.grad(loss, strict={"own": True})(*args)
@@ -294,8 +289,9 @@ def test_any_other_use_is_an_error_with_the_path_and_the_use(misuse):
         return rows(params["model"][0]) + use(params["model"][1])
 
     with refused("grad", r"\['model'\]\[1\]", f"because of .*{named}"):
-        jax.eval_shape(strictly(loss), params)
-    assert sparsity(jax.eval_shape(ja.sparse.grad(loss), params)) == {"model": [True, False]}
+        jax.eval_shape(ja.sparse.value_and_grad(loss), params)
+    lenient = ja.sparse.grad(loss, strict=False)
+    assert sparsity(jax.eval_shape(lenient, params)) == {"model": [True, False]}
 
 
 @pytest.mark.parametrize("misuse", [name for name in MISUSES if "scan" in name or "branch" in name])
@@ -347,6 +343,6 @@ DENSE_USES = {
 @pytest.mark.parametrize("use", DENSE_USES)
 def test_dense_parameters_are_no_error(use):
     params = {"table": TABLE, "kernel": TABLE[:2], "bias": TABLE[2]}
-    grads = jax.jit(strictly(DENSE_USES[use]))(params)[1]
+    grads = jax.jit(ja.sparse.value_and_grad(DENSE_USES[use]))(params)[1]
     assert sparsity(grads) == {"table": True, "kernel": False, "bias": False}
     assert_close(densified(grads), jax.jit(jax.grad(DENSE_USES[use]))(params))

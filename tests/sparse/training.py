@@ -75,7 +75,7 @@ def check_gradient(loss, params, *batch):
 
     @jax.jit
     def both(params, *batch):
-        sparse = ja.sparse.grad(loss)(params, *batch)
+        sparse = ja.sparse.grad(loss, strict=False)(params, *batch)
         return sparse, densified(sparse), jax.grad(loss)(params, *batch)
 
     sparse, actual, expected = both(params, *batch)

@@ -5,7 +5,6 @@ A few primitives have a handler here, which says how a sparse sum passes through
 gets the dense value, and its result remembers why it is dense.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -71,7 +70,7 @@ def _lookup(eqn: JaxprEqn, operands: Values) -> Values | None:
     if not (transposes_a_lookup(eqn) and can_stay_sparse(eqn)):
         return None
     part = Part.lazily(lambda: _bound(eqn, operands)[0], lambda: terms_of_lookup(eqn, operands))
-    return [Value.sum_of(part, strict_only=False)]
+    return [Value.sum_of(part)]
 
 
 def _broadcast(eqn: JaxprEqn, operands: Values) -> Values | None:
@@ -95,21 +94,17 @@ def _add(eqn: JaxprEqn, operands: Values) -> Values | None:
     if a.parts is None or b.parts is None:
         return None
     if not (a.parts and b.parts):
-        return [dataclasses.replace(a if a.parts else b, strict_only=True)]
-    looked_up, strict_only = a.looked_up or b.looked_up, a.strict_only or b.strict_only
-    return [Value.sum_of(*a.parts, *b.parts, looked_up=looked_up, strict_only=strict_only)]
+        return [a if a.parts else b]
+    return [Value.sum_of(*a.parts, *b.parts, looked_up=a.looked_up or b.looked_up)]
 
 
-def _passing(
-    eqn: JaxprEqn, operands: Values, change: Callable[[Terms], Terms], strict_only: bool = False
-) -> Values | None:
+def _passing(eqn: JaxprEqn, operands: Values, change: Callable[[Terms], Terms]) -> Values | None:
     """For an equation that does to a dense first operand what `change` does to its terms."""
     x = operands[0]
     if not x.is_sparse or len(eqn.outvars) != 1:
         return None
     part = Part.lazily(lambda: _bound(eqn, operands)[0], lambda: change(x.terms()))
-    strict_only |= x.strict_only
-    return [Value.sum_of(part, looked_up=x.looked_up, strict_only=strict_only)]
+    return [Value.sum_of(part, looked_up=x.looked_up)]
 
 
 def _same_value(eqn: JaxprEqn, operands: Values) -> Values | None:
@@ -122,7 +117,7 @@ def _cast(eqn: JaxprEqn, operands: Values) -> Values | None:
         return _same_value(eqn, operands)
     if before not in FLOATS or after not in FLOATS:
         return None
-    return _passing(eqn, operands, lambda terms: for_dtype(terms, after), strict_only=True)
+    return _passing(eqn, operands, lambda terms: for_dtype(terms, after))
 
 
 def _reshape(eqn: JaxprEqn, operands: Values) -> Values | None:

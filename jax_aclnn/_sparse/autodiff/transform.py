@@ -3,7 +3,6 @@
 import functools
 import linecache
 import re
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,21 +30,19 @@ def grad(
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     *,
-    strict: Any = False,
+    strict: Any = True,
 ) -> Callable[..., Any]:
     """`jax.grad`, with a `RowGrad` for each table that only `embedding` and `embedding_bag` read.
 
     Args:
         fun: As for `jax.grad`. So are `argnums` and `has_aux`.
         strict: If true, a table that is looked up gets a `RowGrad`, or else the call raises. If
-            false, a table that is also used in another way gets an array. A table that is cast
-            before its lookup, or is read in a loop or a branch, gets a `RowGrad` only if `strict`
-            is true. By default it gets an array and a warning. To choose for each parameter, with
-            no warning, pass a tree of booleans like the parameters.
+            false, it gets a `RowGrad` where it can, and an array if it is also used in another way.
+            To choose for each parameter, pass a tree of booleans like the parameters.
 
     >>> def loss(params, ids):
     ...     return ja.embedding(params["table"], ids).sum() * params["scale"]
-    >>> ja.sparse.grad(loss, strict=True)({"table": jnp.ones((1000, 4)), "scale": 2.0}, [7, 9])
+    >>> ja.sparse.grad(loss)({"table": jnp.ones((1000, 4)), "scale": 2.0}, [7, 9])
     {'scale': Array(8., dtype=float32...), 'table': RowGrad(shape=(1000, 4), dtype=float32)}
     """
 
@@ -62,12 +59,12 @@ def value_and_grad(
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     *,
-    strict: Any = False,
+    strict: Any = True,
 ) -> Callable[..., Any]:
     """`jax.value_and_grad`, with the gradients of `ja.sparse.grad`.
 
     >>> loss = lambda table: ja.embedding(table, [7, 9]).sum()
-    >>> value, gradient = ja.sparse.value_and_grad(loss, strict=True)(jnp.ones((1000, 4)))
+    >>> value, gradient = ja.sparse.value_and_grad(loss)(jnp.ones((1000, 4)))
     >>> float(value), gradient.indices.tolist()
     (8.0, [7, 9])
     """
@@ -89,13 +86,6 @@ class _Request(NamedTuple):
     wants_value: bool
 
 
-_NEEDS_STRICT = (
-    "grad: the table {} gets a dense gradient, because it is cast before its lookup or is read in "
-    "a loop or a branch. An optimizer will then step every row, so that lazy_adam acts as Adam. "
-    "Pass strict=True to get a RowGrad, or a tree of booleans for strict to keep the array."
-)
-
-
 def _differentiate(request: _Request, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     argnums = request.argnums
     chosen = list(argnums) if isinstance(argnums, Sequence) else [argnums]
@@ -106,9 +96,9 @@ def _differentiate(request: _Request, args: Any, kwargs: Any) -> tuple[Any, Any,
     chosen = [i % len(args) for i in chosen]
     moving = {i: args[i] for i in chosen}
     leaves, paths = jax.tree.leaves(moving), [path for path, _ in jax.tree.leaves_with_path(moving)]
-    for leaf in leaves:
-        if (dtype := jax.typeof(leaf).dtype) not in INEXACT:
-            raise TypeError(f"grad: the parameters must be floats or complex, got {dtype}")
+    names = [jax.tree_util.keystr(path[1:]) or f"in argument {path[0].key}" for path in paths]
+    for leaf, name in zip(leaves, names, strict=True):
+        _check_parameter(leaf, name)
     strict = _strictness(request, chosen, moving)
 
     def with_aux(moving: dict[int, Any]) -> Any:
@@ -117,7 +107,7 @@ def _differentiate(request: _Request, args: Any, kwargs: Any) -> tuple[Any, Any,
 
     # Moving a cast from a table to its rows means tracing the loss. That is done only for traced
     # parameters, because an eager loss may branch on their values.
-    traced = [own and isinstance(x, jax.core.Tracer) for x, own in zip(leaves, strict, strict=True)]
+    traced = [isinstance(x, jax.core.Tracer) for x in leaves]
     function = casting_rows(with_aux, traced) if any(traced) else with_aux
     value, pull_back, aux = jax.vjp(function, moving, has_aux=True)
     got = jax.tree.map(jax.typeof, value)
@@ -126,10 +116,6 @@ def _differentiate(request: _Request, args: Any, kwargs: Any) -> tuple[Any, Any,
     one = jnp.ones_like(value)
     program = jax.make_jaxpr(lambda one: pull_back(one)[0])(one)
     cotangents = walk_backward(program, [Value.of(one)])
-    names = [jax.tree_util.keystr(path[1:]) or f"in argument {path[0].key}" for path in paths]
-    for x, name in zip(cotangents, names, strict=True):
-        if request.strict is False and x.is_sparse and x.strict_only:
-            warnings.warn(_NEEDS_STRICT.format(name), stacklevel=3)
     found = list(map(_finished, cotangents, strict, names))
     found = _in_order(found, (value if request.wants_value else None, aux))
     grads = jax.tree.unflatten(
@@ -141,6 +127,19 @@ def _differentiate(request: _Request, args: Any, kwargs: Any) -> tuple[Any, Any,
     )
     several = isinstance(argnums, Sequence)
     return value, aux, tuple(grads[i] for i in chosen) if several else grads[chosen[0]]
+
+
+def _check_parameter(leaf: Any, name: str) -> None:
+    try:
+        kind = jax.typeof(leaf).dtype
+    except TypeError:
+        kind = f"a {type(leaf).__name__}"
+    if isinstance(kind, str) or kind not in INEXACT:
+        raise TypeError(
+            f"grad: the parameters must be floats or complex, but the leaf {name} is {kind}. "
+            "Differentiate only the float leaves: split the model first, with "
+            "nnx.split(model, nnx.Param, ...) or eqx.partition(model, eqx.is_inexact_array)."
+        )
 
 
 def _strictness(request: _Request, chosen: list[int], moving: dict[int, Any]) -> list[bool]:
@@ -160,13 +159,13 @@ def _strictness(request: _Request, chosen: list[int], moving: dict[int, Any]) ->
 
 
 def _finished(cotangent: Value, strict: bool, name: str) -> Array | Terms:
-    if cotangent.is_sparse and (strict or not cotangent.strict_only):
+    if cotangent.is_sparse:
         return cotangent.terms()
     if strict and cotangent.looked_up:
         raise ValueError(
             f"grad: the table {name} is looked up, but its gradient would be dense, because of "
-            f"{_describe(cotangent.use)}. Look up the rows first and apply that to them, or exempt "
-            "the table with False in a tree of booleans for strict."
+            f"{_describe(cotangent.use)}. Look up the rows first and apply that to them. Or, to "
+            "accept a dense gradient, pass strict=False, or a tree of booleans for strict."
         )
     return cotangent.dense()
 

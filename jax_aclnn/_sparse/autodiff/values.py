@@ -47,7 +47,6 @@ class Value:
     parts: tuple[Part, ...] | None = None  # Its summands if all are sparse, or () if it is zero.
     looked_up: bool = False  # The gradient of a lookup has gone into it.
     use: JaxprEqn | None = None  # The equation of the backward pass that made it dense.
-    strict_only: bool = False  # It is returned as a RowGrad only under `strict`.
     cast: Cast | None = None  # In the forward pass: the parameter that it is a cast of.
 
     @classmethod
@@ -55,11 +54,11 @@ class Value:
         return cls(lambda: array, None, looked_up, use)
 
     @classmethod
-    def sum_of(cls, *parts: Part, looked_up: bool = True, strict_only: bool) -> "Value":
+    def sum_of(cls, *parts: Part, looked_up: bool = True) -> "Value":
         def dense() -> Array:
             return sum((part.dense() for part in parts[1:]), parts[0].dense())
 
-        return cls(functools.cache(dense), parts, looked_up, None, strict_only)
+        return cls(functools.cache(dense), parts, looked_up)
 
     @property
     def is_sparse(self) -> bool:
@@ -69,5 +68,5 @@ class Value:
         return joined([part.terms() for part in self.parts or ()])
 
     def holding(self, array: Any, cast: Cast | None = None) -> "Value":
-        """A dense value for `array`, with this one's `looked_up`, `use` and `strict_only`."""
-        return Value(lambda: array, None, self.looked_up, self.use, self.strict_only, cast)
+        """A dense value for `array`, with this one's `looked_up` and `use`."""
+        return Value(lambda: array, None, self.looked_up, self.use, cast)

@@ -92,7 +92,7 @@ def _shard_map(run: Run, eqn: JaxprEqn, operands: Values) -> Values:
         check_vma=params["check_vma"],
     )(*((x.dense(), x.cast) for x in operands))
     return [
-        Value.sum_of(Part.of(x, out.aval), strict_only=model.strict_only)
+        Value.sum_of(Part.of(x, out.aval))
         if isinstance(x, Terms)
         else Value.of(x, model.use or eqn, model.looked_up)
         for x, model, out in zip(results, known, eqn.outvars, strict=True)
@@ -164,7 +164,7 @@ def _scan(run: Run, eqn: JaxprEqn, operands: Values) -> Values:
     def finish(i: int) -> Value:
         if i in terms:
             part = Part.of(unstacked(terms[i]), type_of_result(eqn, i))
-            return Value.sum_of(*(starts[i].parts or ()), part, strict_only=True)
+            return Value.sum_of(*(starts[i].parts or ()), part)
         if i in summed:
             return starts[i]
         return Value.of((carry | ys)[i], known[i].use or eqn, known[i].looked_up)
@@ -211,7 +211,7 @@ def _cond(run: Run, eqn: JaxprEqn, operands: Values) -> Values:
 
     def finish(i: int) -> Value:
         parts = [Part.of(own, type_of_result(eqn, i)) for (j, _), own in terms.items() if j == i]
-        return Value.sum_of(*parts, strict_only=True) if parts else known[i].holding(arrays[i])
+        return Value.sum_of(*parts) if parts else known[i].holding(arrays[i])
 
     return list(map(finish, outputs))
 
