@@ -50,7 +50,7 @@ class Model(NamedTuple):
             },
             {name: ja.Feature(name, "sum") for name in names},
         )
-        key = f"float32x{self.width}"
+        key = tables.key_of(names[0])
         return lambda table, ids: tables.concat(
             {key: table}, dict(zip(names, ids, strict=True)), names
         )
@@ -86,7 +86,7 @@ def _step(model: Model) -> Any:
 
     def step(table: Array, state: Any, ids: Features, targets: Array) -> Any:
         value, grads = ja.sparse.value_and_grad(
-            lambda table: training.squared_error(lookup(table, ids), targets), strict=True
+            lambda table: training.squared_error(lookup(table, ids), targets)
         )(table)
         updates, state = optimizer.update(grads, state, table)
         return ja.optim.apply_updates(table, updates), state, value

@@ -33,7 +33,7 @@ class Embedding(eqx.nn.Embedding):
     >>> layer = Embedding(1000, 8, key=jax.random.key(0))
     >>> layer(3).shape, layer([[3, 1, 3]]).shape
     ((8,), (1, 3, 8))
-    >>> ja.sparse.grad(lambda layer: layer([3, 1, 3]).sum(), strict=True)(layer).weight
+    >>> ja.sparse.grad(lambda layer: layer([3, 1, 3]).sum())(layer).weight
     RowGrad(shape=(1000, 8), dtype=float32)
     """
 
@@ -72,7 +72,7 @@ class EmbeddingBag(eqx.Module):
         mode: `"sum"`, `"mean"` or `"max"`.
         include_last_offset: The last offset only ends the last bag.
         padding_idx: An id to skip.
-        out_of_range: For an id outside the table: `"raise"`, `"ignore"` it, or `"wrap"` it.
+        out_of_range: As in `ja.embedding_bag`.
 
     >>> layer = EmbeddingBag(1000, 8, mode="sum", key=jax.random.key(0))
     >>> layer([3, 1, 3]).shape, layer([3, 1, 3, 7], offsets=[0, 3]).shape
@@ -153,7 +153,7 @@ class EmbedTables(eqx.Module):
 
     Args:
         tables: The `TableSet`.
-        out_of_range: For an id outside its table: `"raise"`, `"ignore"` it, or `"wrap"` it.
+        out_of_range: As in `TableSet.lookup`.
         key: The source of the initial values.
 
     >>> tables = ja.TableSet({"item": ja.Table(1000, 8)}, {"clicked": ja.Feature("item", "sum")})

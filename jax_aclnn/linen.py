@@ -37,7 +37,7 @@ class Embed(nn.Embed):
     >>> variables = layer.init(jax.random.key(0), [0])
     >>> layer.apply(variables, [[3, 1, 3]]).shape
     (1, 3, 8)
-    >>> ja.sparse.grad(lambda v: layer.apply(v, [3, 1, 3]).sum(), strict=True)(variables)
+    >>> ja.sparse.grad(lambda v: layer.apply(v, [3, 1, 3]).sum())(variables)
     {'params': {'embedding': RowGrad(shape=(1000, 8), dtype=float32)}}
     """
 
@@ -63,7 +63,7 @@ class EmbedBag(nn.Module):
         mode: `"sum"`, `"mean"` or `"max"`.
         include_last_offset: The last offset only ends the last bag.
         padding_idx: An id to skip.
-        out_of_range: For an id outside the table: `"raise"`, `"ignore"` it, or `"wrap"` it.
+        out_of_range: As in `ja.embedding_bag`.
 
     >>> layer = EmbedBag(1000, 8, mode="sum")
     >>> variables = layer.init(jax.random.key(0), [[0]])
@@ -121,7 +121,7 @@ class EmbedTables(nn.Module):
 
     Attributes:
         tables: The `TableSet`.
-        out_of_range: For an id outside its table: `"raise"`, `"ignore"` it, or `"wrap"` it.
+        out_of_range: As in `TableSet.lookup`.
 
     >>> tables = ja.TableSet({"item": ja.Table(1000, 8)}, {"clicked": ja.Feature("item", "sum")})
     >>> rows, _ = EmbedTables(tables).init_with_output(jax.random.key(0), {"clicked": [[3, 1]]})

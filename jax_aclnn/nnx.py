@@ -82,7 +82,7 @@ class EmbedBag(nnx.Module):
         mode: `"sum"`, `"mean"` or `"max"`.
         include_last_offset: The last offset only ends the last bag.
         padding_idx: An id to skip.
-        out_of_range: For an id outside the table: `"raise"`, `"ignore"` it, or `"wrap"` it.
+        out_of_range: As in `ja.embedding_bag`.
         **options: Those of `flax.nnx.Embed`: `rngs`, `dtype`, `param_dtype`, `embedding_init`,
             `promote_dtype` and `embedding_metadata`.
 
@@ -150,7 +150,7 @@ class EmbedTables(nnx.Module):
 
     Args:
         tables: The `TableSet`.
-        out_of_range: For an id outside its table: `"raise"`, `"ignore"` it, or `"wrap"` it.
+        out_of_range: As in `TableSet.lookup`.
         rngs: The source of the initial values.
 
     >>> tables = ja.TableSet({"item": ja.Table(1000, 8)}, {"clicked": ja.Feature("item", "sum")})
@@ -175,4 +175,8 @@ class EmbedTables(nnx.Module):
         return self.tables.concat(self._arrays(), batch, features, out_of_range=self.out_of_range)
 
     def _arrays(self) -> dict[str, Any]:
-        return {name: parameter.get_value() for name, parameter in self.embeddings.items()}
+        # `nnx.update` adds the arrays of another set as they are, and the lookup then refuses them.
+        return {
+            name: x.get_value() if isinstance(x, nnx.Variable) else x
+            for name, x in self.embeddings.items()
+        }

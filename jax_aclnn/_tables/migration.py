@@ -1,9 +1,4 @@
-"""Moves a tree that was made for one `TableSet` to another, table by table.
-
-A leaf belongs to an array if that array's key is in its path, as it is in parameters and in the
-state of any optimizer. Such a leaf is rebuilt from the leaves that have the same path but for the
-key, and for the label of the array's group, which `optax.partition` puts in the path too.
-"""
+"""Moves a tree that was made for one `TableSet` to another, table by table."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -12,35 +7,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_aclnn._tables.layout import DEFAULT_LABEL, Stack, key_of, label_of
+from jax_aclnn._tables.layout import DEFAULT_LABEL, Stack, kind_of, label_of
+from jax_aclnn._tables.leaves import Leaf, Leaves, Path
 from jax_aclnn._tables.row_copies import RowCopy, with_rows_copied
 from jax_aclnn._tables.specs import Table
 
 _OP = "TableSet.migrate"
 
-# As text, so that a dict that was restored without its type matches a named tuple.
-Path = tuple[str, ...]
-_Copies = dict[tuple[Path, str], RowCopy]  # By the path of the source, and the table.
 
-
-class Layout(NamedTuple):
+class Arrangement(NamedTuple):
     tables: Mapping[str, Table]
     stacks: Mapping[str, Stack]
 
-    def key_in(self, path: Path) -> str | None:
-        return next((part for part in reversed(path) if part in self.stacks), None)
-
-    def has_rows(self, path: Path, leaf: Any) -> bool:
-        """Whether the leaf has a row for each row of the array that it belongs to."""
-        key = self.key_in(path)
-        return key is not None and np.shape(leaf)[:1] == (self.stacks[key].spec.rows,)
+    def by_kind(self) -> dict[str, Stack]:
+        return {kind_of(stack.spec): stack for stack in self.stacks.values()}
 
     def labels(self) -> set[str]:
         return set(map(label_of, self.tables.values()))
 
 
 class Migration:
-    def __init__(self, old: Layout, new: Layout, renamed: Mapping[str, str | None]):
+    def __init__(self, old: Arrangement, new: Arrangement, renamed: Mapping[str, str | None]):
         self._old, self._new = old, new
         self._old_names: dict[str, str] = {}  # By new name, of each table that is kept.
         for name in renamed:
@@ -73,182 +60,174 @@ class Migration:
             )
 
     def run(self, tree: Any, like: Any) -> Any:
-        saved, fresh = _Leaves(_by_path("tree", tree)), _by_path("like", like)
+        for name, each in {"tree": tree, "like": like}.items():
+            leaves = jax.tree.leaves(each)
+            if any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in leaves):
+                raise TypeError(
+                    f"{_OP}: {name} must hold real arrays, so call it outside jit and eval_shape"
+                )
+        # A key of format 1 says nothing of its layout, so the caller's word for it is taken.
+        saved = Leaves(tree, {**self._old.by_kind(), **self._old.stacks})
+        fresh = Leaves(like, self._new.stacks)
         # Everything is checked before any row is copied.
-        copies = {
-            path: self._copies(path, leaf, saved)
-            for path, leaf in fresh.items()
-            if self._new.has_rows(path, leaf)
-        }
-        sources = {path: self._source(path, saved, copies) for path in fresh if path not in copies}
-        self._check_rows_are_found(saved.leaves, fresh, sources, bool(copies))
-        self._check_nothing_is_lost(saved.leaves, fresh, copies)
+        self._check_rows_are_found(fresh)
+        copies, donors = self._row_copies(saved, fresh)
+        sources = {x.path: _source(x, saved, donors) for x in fresh.all if not x.has_rows}
+        self._check_nothing_is_lost(saved, fresh)
+        taken: set[Path] = set()
 
-        def migrated(path: Path, leaf: Any) -> Any:
-            if path in copies:
-                return with_rows_copied(_OP, leaf, list(copies[path].values()))
-            source = sources[path]
-            return leaf if source is None else _placed_like(leaf, saved.leaves[source])
+        def migrated(leaf: Leaf) -> Any:
+            if leaf.has_rows:
+                return with_rows_copied(_OP, leaf.value, copies.get(leaf.path, []))
+            if (source := sources[leaf.path]) is None:
+                return leaf.value
+            value = _placed_like(leaf.value, source.value)
+            # A step cannot donate one array twice, so groups do not share their count.
+            is_shared = source.path in taken and isinstance(value, jax.Array)
+            taken.add(source.path)
+            return value.copy() if is_shared else value
 
         # Each shard is built on its own device, which a mesh in the context would forbid.
         with jax.set_mesh(None):
-            leaves = list(map(migrated, fresh, fresh.values()))
-        return jax.tree.unflatten(jax.tree.structure(like), leaves)
+            return jax.tree.unflatten(jax.tree.structure(like), list(map(migrated, fresh.all)))
 
-    def _kept_in(self, path: Path) -> list[str]:
-        """The new names of the kept tables in the array that a new leaf belongs to."""
-        names = self._new.stacks[self._new.key_in(path) or ""].first_rows
-        return [name for name in names if name in self._old_names]
+    def _row_copies(
+        self, saved: Leaves, fresh: Leaves
+    ) -> tuple[dict[Path, list[RowCopy]], dict[str | None, str | None]]:
+        """What each new leaf with rows takes, and the `donors` that `_source` describes."""
+        copies: dict[Path, list[RowCopy]] = {}
+        donors: dict[str | None, str | None] = dict.fromkeys(self._new.labels() - {DEFAULT_LABEL})
+        old_stacks, new_stacks = self._old.by_kind(), self._new.by_kind()
+        mirrors: dict[tuple[Path, Path], bool] = {}
+        for name, old_name in self._old_names.items():
+            before, after = self._old.tables[old_name], self._new.tables[name]
+            old, new = (
+                saved.with_rows.get(kind_of(before), {}),
+                fresh.with_rows.get(kind_of(after), {}),
+            )
+            kept = self._kept_roles(name, old, new, saved, fresh)
+            origins = {role: role for role in kept}
+            # State that starts as a copy of the weights restarts as a copy of the kept ones.
+            for role, weights in ((a, b) for a in new.keys() - kept for b in kept):
+                if (pair := (new[role].path, new[weights].path)) not in mirrors:
+                    mirrors[pair] = _is_copy(new[role].value, new[weights].value)
+                if mirrors[pair]:
+                    origins[role] = weights
+            first_rows = (
+                old_stacks[kind_of(before)].first_rows[old_name],
+                new_stacks[kind_of(after)].first_rows[name],
+            )
+            for role, origin in origins.items():
+                copy = RowCopy(old[origin].value, *first_rows, before.rows)
+                copies.setdefault(new[role].path, []).append(copy)
+            for label in (label_of(after), None):
+                if donors.get(label) is None:
+                    donors[label] = label_of(before) if len(kept) == len(old) == len(new) else None
+        return copies, donors
 
-    def _copies(self, path: Path, leaf: Any, saved: "_Leaves") -> _Copies:
-        """What a leaf of the new tree takes from each leaf of the old, and for which table."""
-        key, copies = self._new.key_in(path) or "", {}
-        for name in self._kept_in(path):
-            before, after = self._old.tables[self._old_names[name]], self._new.tables[name]
-            exact = _swapped(path, key, key_of(before))
-            source = saved.find(exact, label_of(after), label_of(before)) or exact
-            stack, rows = self._old.stacks[key_of(before)], saved.leaves.get(source)
-            shape = (stack.spec.rows, *np.shape(leaf)[1:])
-            # The state of a table that has moved to a group with another optimizer starts afresh.
-            may_restart = not self._stays(name) and label_of(after) in path
-            if rows is not None and np.shape(rows) == shape:
-                first_rows = (
-                    stack.first_rows[self._old_names[name]],
-                    self._new.stacks[key].first_rows[name],
-                )
-                copies[source, name] = RowCopy(rows, *first_rows, before.rows)
-            elif not may_restart or (rows is not None and np.shape(rows)[:1] != shape[:1]):
-                found = "no such leaf" if rows is None else f"one of shape {np.shape(rows)}"
-                raise ValueError(
-                    f"{_OP}: the table {name!r} needs a leaf of shape {shape} at "
-                    f"{'/'.join(exact)}, and tree has {found}. Was tree made for the old set, and "
-                    "in the same way as like?"
-                )
-        return copies
-
-    def _source(self, path: Path, saved: "_Leaves", copies: Mapping[Path, _Copies]) -> Path | None:
-        """Where the old tree has a leaf with no rows, such as a count of steps."""
-        if path in saved.leaves:
-            return None if self._old.has_rows(path, saved.leaves[path]) else path
-        label, bare = _in_partition(path)
-        group = label or DEFAULT_LABEL
-        kept = [
-            self._old.tables[old]
-            for new, old in self._old_names.items()
-            if label_of(self._new.tables[new]) == group
-        ]
-        # A new group goes on counting only if all of its tables' state came along.
-        own = [each for each in copies if _in_partition(each)[0] == label]
-        if any(len(copies[each]) < len(self._kept_in(each)) for each in own) or (own and not kept):
-            return None
-        found = saved.find(path, group, label_of(kept[0]) if kept else group)
-        if found is None and label is None:
-            return next((each for each in saved.leaves if _in_partition(each)[1] == bare), None)
-        return found
-
-    def _check_rows_are_found(
+    def _kept_roles(
         self,
-        saved: Mapping[Path, Any],
-        fresh: Mapping[Path, Any],
-        sources: Mapping[Path, Path | None],
-        any_found: bool,
-    ) -> None:
+        name: str,
+        old: Mapping[Path, Leaf],
+        new: Mapping[Path, Leaf],
+        saved: Leaves,
+        fresh: Leaves,
+    ) -> list[Path]:
+        """All of a table's leaves or, if its new group has another optimizer, none of its state."""
+        fitting = [r for r in new if r in old and old[r].shape[1:] == new[r].shape[1:]]
+        if len(fitting) == len(old) == len(new):
+            return fitting
+        before = self._old.tables[self._old_names[name]]
+        moves = label_of(before) != label_of(self._new.tables[name])
+        weights = [role for role in fitting if not (old[role].labels or new[role].labels)]
+
+        def is_state(leaf: Leaf, own: Leaves, other: Leaves) -> bool:
+            """In a tree with no partition, it is whatever is left once the weights are found."""
+            return bool(leaf.labels or (weights and other.is_partitioned > own.is_partitioned))
+
+        remedy = (
+            "Was tree made for the old set, and in the same way as like? To change a table's "
+            "optimizer, move it to another group, or migrate only the parameters."
+        )
+        for role, leaf in new.items():
+            if role not in fitting and not (moves and is_state(leaf, fresh, saved)):
+                shape = (self._old.by_kind()[kind_of(before)].spec.rows, *leaf.shape[1:])
+                found = f"one of shape {old[role].shape}" if role in old else "no such leaf"
+                raise ValueError(
+                    f"{_OP}: the table {name!r} needs a leaf of shape {shape} for {leaf.name}, "
+                    f"and tree has {found}. {remedy}"
+                )
+        for role, leaf in old.items():
+            if role not in new and not (moves and is_state(leaf, saved, fresh)):
+                raise ValueError(f"{_no_place_for(leaf)} {remedy}")
+        return weights
+
+    def _check_rows_are_found(self, fresh: Leaves) -> None:
         """Refuses a leaf that may hold rows, and would be kept with its rows unmoved."""
         shapes = {(stack.spec.rows, stack.spec.width) for stack in self._new.stacks.values()}
-        for path, source in sources.items():
-            shape, is_keyed = np.shape(fresh[path]), self._new.key_in(path) is not None
-            if is_keyed and not any_found:
-                fault = "like was not made for the new set: its arrays have other sizes"
-            elif shape in shapes and not any_found:
+        foreign = {*self._old.stacks, *self._new.by_kind()} - set(self._new.stacks)
+        for leaf in fresh.all:
+            if foreign.intersection(leaf.path) or (leaf.stack and not fresh.with_rows):
+                fault = f"like was not made for the new set, which has no such array as {leaf.name}"
+            elif leaf.shape in shapes and not fresh.with_rows:
                 fault = f"the arrays must be in a dict, under their keys {list(self._new.stacks)}"
-            elif is_keyed and (len(shape) > 2 or (source and np.shape(saved[source]) != shape)):
-                fault = f"the leaf at {'/'.join(path)} does not have its rows on its first axis"
+            elif leaf.stack and not leaf.has_rows and len(leaf.shape) > 2:
+                fault = f"the leaf at {leaf.name} does not have its rows on its first axis"
             else:
                 continue
             raise ValueError(f"{_OP}: {fault}")
 
-    def _check_nothing_is_lost(
-        self, saved: Mapping[Path, Any], fresh: Mapping[Path, Any], copies: Mapping[Path, _Copies]
-    ) -> None:
-        used = {pair for own in copies.values() for pair in own}
-        gone, places = self._old.labels() - self._new.labels(), _Leaves(fresh)
-        bare_places = {_in_partition(path)[1] for path in fresh}
-        for path in saved:
-            if (key := self._old.key_in(path)) is None:
-                label = _in_partition(path)[0] or ""
-                has_place = path in bare_places or places.find(path, label, label)
-                is_lost = not has_place and not gone & set(path)
-            else:
-                names = self._old.stacks[key].first_rows
-                is_lost = self._old.has_rows(path, saved[path]) and any(
-                    (path, new) not in used and self._stays(new)
-                    for new, old in self._old_names.items()
-                    if old in names
-                )
-            if is_lost:
-                raise ValueError(
-                    f"{_OP}: tree has a leaf at {'/'.join(path)}, and like has no place for it. "
-                    "Make like in the same way as tree."
-                )
-
-    def _stays(self, name: str) -> bool:
-        """Whether a table that is kept stays in its group."""
-        return label_of(self._new.tables[name]) == label_of(self._old.tables[self._old_names[name]])
+    def _check_nothing_is_lost(self, saved: Leaves, fresh: Leaves) -> None:
+        gone = self._old.labels() - self._new.labels()
+        for leaf in saved.all:
+            if not (leaf.stack or leaf.role in fresh.others or leaf.label in gone):
+                raise ValueError(f"{_no_place_for(leaf)} Make like in the same way as tree.")
 
 
-class _Leaves:
-    """The leaves of a tree, which may or may not have been made under `optax.partition`."""
-
-    def __init__(self, leaves: Mapping[Path, Any]):
-        self.leaves = leaves
-        self._paths = {_in_partition(path): path for path in leaves}
-
-    def find(self, path: Path, label: str, own_label: str) -> Path | None:
-        """Its counterpart of a path of the group `label`, where that group was `own_label`."""
-        for each in (path, _swapped(path, label, own_label)):
-            if each in self.leaves:
-                return each
-        _, bare = _in_partition(path)
-        return self._paths.get((own_label, bare), self._paths.get((None, bare)))
+def _no_place_for(leaf: Leaf) -> str:
+    return f"{_OP}: tree has a leaf at {leaf.name}, and like has no place for it."
 
 
-def _in_partition(path: Path) -> tuple[str | None, Path]:
-    """The label that `optax.partition` has put in a path, and the path without its wrappers."""
-    for i in range(len(path) - 2):
-        if (path[i], path[i + 2]) == ("inner_states", "inner_state"):
-            return path[i + 1], path[:i] + path[i + 3 :]
-    return None, path
+def _source(leaf: Leaf, saved: Leaves, donors: Mapping[str | None, str | None]) -> Leaf | None:
+    """The old counterpart of a leaf with no rows, such as a dense layer or a count of steps.
 
-
-def _by_path(name: str, tree: Any) -> dict[Path, Any]:
-    leaves = {
-        tuple(jax.tree_util.keystr((part,), simple=True) for part in path): leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
-    if any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in leaves.values()):
-        raise TypeError(
-            f"{_OP}: {name} must hold real arrays, so call it outside jit and eval_shape"
+    `donors` has, for the label of a new group, that of an old group from which a table brought its
+    state, or None if none did. Its entry for None is that of a state with no partition.
+    """
+    candidates = saved.others.get(leaf.role, [])
+    found = [x for x in candidates if x.labels == leaf.labels]
+    if not found and (donor := donors.get(leaf.label, DEFAULT_LABEL)) is not None:
+        follows = donor if leaf.label in donors else leaf.label
+        found = [x for x in candidates if x.label in (follows, None)]
+        found = found or ([] if leaf.labels else candidates)
+    if found and found[0].shape != leaf.shape:
+        raise ValueError(
+            f"{_OP}: the leaf at {leaf.name} has shape {found[0].shape} in tree, and {leaf.shape} "
+            "in like. Give it its new shape in tree first, as KeyMap.migrate does for a map's "
+            "state, or take it out of tree to start it afresh."
         )
-    return leaves
+    return found[0] if found else None
 
 
-def _swapped(path: Path, part: str, other: str) -> Path:
-    """With its last `part` replaced."""
-    at = max((i for i, own in enumerate(path) if own == part), default=None)
-    return path if at is None else (*path[:at], other, *path[at + 1 :])
+def _is_copy(state: Any, weights: Any) -> bool:
+    """Weights that are all alike prove nothing, as any state of zeros equals weights of zeros."""
+    if np.shape(state) != np.shape(weights):
+        return False
+    return bool(weights.min() < weights.max() and (state == weights.astype(state.dtype)).all())
 
 
 def _placed_like(model: Any, leaf: Any) -> Any:
     """A leaf that is not a table's, on the devices of its counterpart."""
-    if not isinstance(model, jax.Array) or np.shape(leaf) != model.shape:
+    if not isinstance(model, jax.Array):
         return leaf
     if model.committed:
         return jax.device_put(leaf, model.sharding)
     if isinstance(leaf, jax.Array) and not leaf.committed:
         return leaf
-    # An array that is not committed to a device can join the others wherever they are.
-    if jax.dtypes.issubdtype(model.dtype, jax.dtypes.prng_key):
-        return jax.random.wrap_key_data(
-            jnp.array(np.asarray(jax.random.key_data(leaf))), impl=jax.random.key_impl(leaf)
-        )
-    return jnp.array(np.asarray(leaf))
+    # Passing through NumPy frees it from its device, so that it can join the others on any mesh.
+    with jax.default_device(model.device):
+        if jax.dtypes.issubdtype(model.dtype, jax.dtypes.prng_key):
+            return jax.random.wrap_key_data(
+                jnp.array(np.asarray(jax.random.key_data(leaf))), impl=jax.random.key_impl(leaf)
+            )
+        return jnp.array(np.asarray(leaf))

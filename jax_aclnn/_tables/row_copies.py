@@ -45,25 +45,42 @@ def _written(shard: Array, ids: Array, rows: Array) -> Array:
 def _shard_with_rows(
     op: str, shard: Any, shape: tuple[int, ...], copies: Sequence[RowCopy]
 ) -> Array:
-    result, (first, end, _) = jnp.copy(shard.data), shard.index[0].indices(shape[0])
-    # Every chunk has this many rows, so that one program writes them all.
-    size = min(end - first, max(_CHUNK_BYTES * len(result) // max(result.nbytes, 1), 1))
-    for copy in copies:
-        last = min(end, copy.first_row + copy.rows)
-        for row in range(max(first, copy.first_row), last, size):
-            count = min(size, last - row)
+    first, end, _ = shard.index[0].indices(shape[0])
+    # An array that is not committed to its device would otherwise move to the default one.
+    with jax.default_device(shard.device):
+        result = jnp.copy(shard.data)
+        # Every chunk has this many rows, so that one program writes them all.
+        size = min(end - first, max(_CHUNK_BYTES * len(result) // max(result.nbytes, 1), 1))
+        for start, parts in _by_chunk(copies, first, end, size).items():
             chunk, ids = np.zeros((size, *result.shape[1:]), result.dtype), np.full(size, -1)
-            rows = _rows(op, copy.source, copy.first_source_row + row - copy.first_row, count)
-            chunk[:count] = rows[(slice(None), *shard.index[1:])]
-            ids[:count] = np.arange(count) + row - first
-            result = _written(
-                result, ids, chunk
-            ).block_until_ready()  # Or the chunks would queue up.
+            for part in parts:
+                places = np.arange(part.rows) + part.first_row
+                rows = _rows(op, part.source, part.first_source_row, part.rows)
+                chunk[places - start] = rows[(slice(None), *shard.index[1:])]
+                ids[places - start] = places - first
+            # Without the wait, the chunks would queue up in memory.
+            result = _written(result, ids, chunk).block_until_ready()
     return result
 
 
+def _by_chunk(
+    copies: Sequence[RowCopy], first: int, end: int, size: int
+) -> dict[int, list[RowCopy]]:
+    """The first row of each chunk from `first` to `end`, and the parts of the copies inside it."""
+    chunks: dict[int, list[RowCopy]] = {}
+    for copy in copies:
+        row, last = max(first, copy.first_row), min(end, copy.first_row + copy.rows)
+        while row < last:
+            start = row - (row - first) % size
+            count = min(start + size, last) - row
+            source_row = copy.first_source_row + row - copy.first_row
+            chunks.setdefault(start, []).append(RowCopy(copy.source, source_row, row, count))
+            row += count
+    return chunks
+
+
 def _rows(op: str, source: Any, first: int, count: int) -> np.ndarray:
-    """On the host. NumPy reads a shard of a CPU device without a copy."""
+    """Those rows of `source`, on the host."""
     if not isinstance(source, Array):
         return np.asarray(source)[first : first + count]
     rows, filled = np.empty((count, *source.shape[1:]), source.dtype), 0
@@ -71,7 +88,9 @@ def _rows(op: str, source: Any, first: int, count: int) -> np.ndarray:
         begin, end, _ = shard.index[0].indices(len(source))
         low, high = max(begin, first), min(end, first + count)
         if low < high:
-            part = np.asarray(shard.data)[low - begin : high - begin]
+            # NumPy reads a CPU's shard in place. Others are cut first, as JAX keeps its fetches.
+            whole = np.asarray(shard.data) if shard.device.platform == "cpu" else shard.data
+            part = np.asarray(whole[low - begin : high - begin])
             rows[(slice(low - first, high - first), *shard.index[1:])] = part
             filled += part.size
     if filled < rows.size:

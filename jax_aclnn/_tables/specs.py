@@ -14,6 +14,8 @@ from jax_aclnn._core.dtypes import FLOATS
 from jax_aclnn._ops.feature_bags import Pooling
 from jax_aclnn._tables import lists
 
+_MOST_VALUES = 2**48
+
 
 @dataclasses.dataclass(frozen=True)
 class Table:
@@ -39,6 +41,11 @@ class Table:
             if (size := arguments.as_int("Table", name, getattr(self, name))) < 1:
                 raise ValueError(f"Table: {name} must be at least 1, got {size}")
             object.__setattr__(self, name, size)
+        if self.rows * self.width > _MOST_VALUES:
+            raise ValueError(
+                f"Table: {self.rows} rows of width {self.width} are past the limit of 2**48 values "
+                "for a table, or for the tables that share an array"
+            )
         with contextlib.suppress(TypeError):
             # NumPy reads None as float64.
             if self.dtype is not None and (dtype := np.dtype(self.dtype)) in FLOATS:
@@ -63,6 +70,8 @@ class Feature:
     out_of_range: OutOfRange | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
+        if not isinstance(self.table, str):
+            raise TypeError(f"Feature: table must be a name, got a {type(self.table).__name__}")
         if self.out_of_range is not None:
             arguments.check_out_of_range("Feature", self.out_of_range)
         if self.mode is not None:

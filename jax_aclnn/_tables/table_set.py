@@ -1,5 +1,6 @@
 """`TableSet`: many tables, stored and read as a few arrays."""
 
+import pkgutil
 import types
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from jax_aclnn._ops.feature_bags import Slot
 from jax_aclnn._ops.quantized_table import QuantizedTable, check_packed
 from jax_aclnn._tables import description, initial, migration, reading
 from jax_aclnn._tables.inputs import Input, as_input, check_batch, check_values
-from jax_aclnn._tables.layout import Stack, key_of, label_of, stacks_of
+from jax_aclnn._tables.layout import FORMATS, Stack, kind_of, label_of, stacks_of
 from jax_aclnn._tables.reading import Stored
 from jax_aclnn._tables.specs import Feature, Ragged, Table, TableView
 
@@ -29,15 +30,17 @@ _Stack = Stack  # Older pickles look for it here.
 class TableSet:
     """Many tables and the features that read them, with one kernel call for each width and dtype.
 
-    It holds no arrays. Its parameters are a dict of 2-D arrays, named like `"float32x64"`, in which
-    the tables of that dtype and width lie in the order of their sorted names. The tables of a
-    group have arrays of their own, named like `"wide.float32x64"`.
+    It holds no arrays. Its parameters are a dict of 2-D arrays, in each of which the tables of one
+    group, dtype and width lie in the order of their sorted names. An array's key has a digest of
+    those names and sizes, so a set that has changed refuses it. `migrate` converts it.
 
     Args:
         tables: A `Table` for each name.
         features: A `Feature` for each name. Several may share a table.
         row_multiple: Each array ends with unused rows, up to a multiple of this. To shard by rows,
             pass a multiple of the number of devices.
+        format: 1 gives the keys of version 0.2, which have no digest. It is for restoring a
+            checkpoint of that time that has no JSON, on the way to `migrate`.
 
     >>> tables = ja.TableSet(
     ...     {"item": ja.Table(1000, 8), "city": ja.Table(30, 8)},
@@ -45,25 +48,33 @@ class TableSet:
     ... )
     >>> params = tables.init(jax.random.key(0))
     >>> pooled = tables.lookup(params, {"clicked": ja.Ragged([5, 7, 9], [0, 1, 3]), "city": [4, 2]})
-    >>> params["float32x8"].shape, pooled["clicked"].shape
+    >>> params[tables.key_of("item")].shape, pooled["clicked"].shape
     ((1030, 8), (2, 8))
     """
 
     def __init__(
-        self, tables: Mapping[str, Table], features: Mapping[str, Feature], *, row_multiple: int = 1
+        self,
+        tables: Mapping[str, Table],
+        features: Mapping[str, Feature],
+        *,
+        row_multiple: int = 1,
+        format: int = 2,
     ):
         self._tables = _named("tables", tables, Table)
         self._features = _named("features", features, Feature)
         if (row_multiple := arguments.as_int("TableSet", "row_multiple", row_multiple)) < 1:
             raise ValueError(f"TableSet: row_multiple must be at least 1, got {row_multiple}")
-        self._row_multiple = row_multiple
+        if (format := arguments.as_int("TableSet", "format", format)) not in FORMATS:
+            raise ValueError(f"TableSet: format must be one of {FORMATS}, got {format}")
+        self._row_multiple, self._format = row_multiple, format
         for name, feature in features.items():
             if feature.table not in tables:
                 raise ValueError(
                     f"TableSet: feature {name!r} reads the table {feature.table!r}, which is not "
                     f"one of {sorted(tables)}"
                 )
-        self._stacks = stacks_of(tables, row_multiple)
+        self._stacks = stacks_of(tables, row_multiple, format)
+        self._keys = {name: key for key, x in self._stacks.items() for name in x.first_rows}
 
     @property
     def tables(self) -> Mapping[str, Table]:
@@ -78,13 +89,22 @@ class TableSet:
         """The group of each array, or `"default"`: the labels for `optax.partition`."""
         return {key: label_of(stack.spec) for key, stack in self._stacks.items()}
 
+    def key_of(self, table: str) -> str:
+        """The key of the array that holds this table.
+
+        >>> ja.TableSet({"item": ja.Table(1000, 8)}, {}).key_of("item")
+        'float32x8-2ad4b89b'
+        """
+        check_names("TableSet.key_of", "table", {table: None}, (), self._tables)
+        return self._keys[table]
+
     def select(self, *features: str) -> "TableSet":
         """A set with the same parameters and only these features, such as one tower's."""
         if not all(isinstance(name, str) for name in features):
             raise TypeError(f"TableSet.select: pass each name as an argument, got {features}")
         check_names("TableSet.select", "feature", dict.fromkeys(features), (), self._features)
         chosen = {name: self._features[name] for name in features}
-        return TableSet(self._tables, chosen, row_multiple=self._row_multiple)
+        return TableSet(self._tables, chosen, row_multiple=self._row_multiple, format=self._format)
 
     def init(self, key: Array) -> dict[str, Array]:
         """Normal values with a variance of one over the width, as Flax gives an embedding."""
@@ -140,7 +160,7 @@ class TableSet:
         Their ids are then that table's own, and a gradient goes to its rows of the shared array.
         """
         check_names("TableSet.view", "table", {table: None}, (), self._tables)
-        key = key_of(spec := self._tables[table])
+        key, spec = self._keys[table], self._tables[table]
         array = self._stored("TableSet.view", params)[key]
         return TableView(array, self._stacks[key].first_rows[table], spec.rows)
 
@@ -159,7 +179,7 @@ class TableSet:
                 and gives `(batch, width)`. Any other takes `(batch, ...)` or a `Ragged`, and gives
                 a row for each id.
             out_of_range: For an id outside its own table: `"raise"`, `"ignore"` it, or `"wrap"` it.
-                A `Feature` may override this.
+                `"pad"` skips -1, and raises for any other. A `Feature` may override this.
         """
         op = "TableSet.lookup"
         pooled = reading.look_up(
@@ -196,20 +216,18 @@ class TableSet:
     def check(self, batch: Batch, *, out_of_range: OutOfRange = "raise") -> None:
         """Raises, on the host, whatever `lookup` would raise for this batch.
 
-        A step that fails loses its donated arrays, and some back ends cannot raise. So call this
-        before the step, on a batch that you do not trust.
+        It needs no parameters and no device, so a data loader can drop a bad batch with it.
         """
         self._checked("TableSet.check", batch, out_of_range)
 
     def to_json(self) -> str:
         """The tables and the features, to save beside a checkpoint. This is a stored format."""
-        return description.to_json(self._tables, self._features, self._row_multiple)
+        return description.to_json(self._tables, self._features, self._row_multiple, self._format)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "TableSet":
-        """The set that `to_json` described."""
-        tables, features, row_multiple = description.from_json(text)
-        return cls(tables, features, row_multiple=row_multiple)
+        """The set that `to_json` described, with the keys that its arrays had then."""
+        return cls(**description.from_json(text))
 
     def migrate(
         self,
@@ -223,6 +241,7 @@ class TableSet:
 
         Each table keeps its rows and their state, by its name. A table may grow, or change its
         dtype or its group. One that vanishes unannounced, shrinks or changes its width is an error.
+        In a group with another optimizer, all of a table's state starts afresh.
 
         Args:
             tree: Made for `old`. It gives the leaves that are not a table's too.
@@ -234,14 +253,13 @@ class TableSet:
         >>> old = ja.TableSet({"b": ja.Table(1, 1)}, {})
         >>> new = ja.TableSet({"a": ja.Table(1, 1), "c": ja.Table(2, 1)}, {})
         >>> like = new.pack({"a": [[0]], "c": [[0], [0]]})
-        >>> new.migrate(old.pack({"b": [[7]]}), old, like=like, renamed={"b": "c"})["float32x1"]
-        Array([[0.],
-               [7.],
-               [0.]], dtype=float32)
+        >>> params = new.migrate(old.pack({"b": [[7]]}), old, like=like, renamed={"b": "c"})
+        >>> new.unpack(params)["c"].tolist()
+        [[7.0], [0.0]]
         """
         if not isinstance(old, TableSet):
             raise TypeError(f"TableSet.migrate: old must be a TableSet, got a {type(old).__name__}")
-        before, after = (migration.Layout(each._tables, each._stacks) for each in (old, self))
+        before, after = (migration.Arrangement(each._tables, each._stacks) for each in (old, self))
         return migration.Migration(before, after, renamed or {}).run(tree, like)
 
     def _checked(self, op: str, batch: Batch, mode: str) -> Batch:
@@ -282,7 +300,8 @@ class TableSet:
         slots, inputs = [], {}
         for name in names:
             spec = self._features[name]
-            key, own = key_of(table := self._tables[spec.table]), spec.out_of_range or mode
+            key, table = self._keys[spec.table], self._tables[spec.table]
+            own = spec.out_of_range or mode
             inputs[name] = as_input(op, name, batch[name], spec, table, dtypes[key], own, on_host)
             place = list(self._stacks).index(key), self._stacks[key].first_rows[spec.table]
             slots.append(Slot(name, *place, table.rows, spec.mode, own, inputs[name].form))
@@ -290,14 +309,38 @@ class TableSet:
         return tuple(slots), inputs
 
     def _stored(self, op: str, params: Mapping[str, Any]) -> dict[str, Stored]:
+        self._check_layout(op, params)
         check_names(op, "parameter", params, self._stacks)
         return {
             key: _as_stored(op, key, params[key], stack.spec, any_float=True)
             for key, stack in self._stacks.items()
         }
 
+    def _check_layout(self, op: str, params: Any) -> None:
+        """Refuses an array of one of this set's kinds that was made for other tables."""
+        if not isinstance(params, Mapping) or params.keys() == self._stacks.keys():
+            return
+        keys = {kind_of(stack.spec): key for key, stack in self._stacks.items()}
+        for given in map(str, params):
+            own = keys.get(given) or keys.get(given.rpartition("-")[0])
+            if own and given not in self._stacks:
+                raise ValueError(
+                    f"{op}: the parameter {given!r} was made for other tables than {own!r} is, or "
+                    "by another version, so its rows may mean others. Convert it with "
+                    "migrate(params, old, like=...), where old is the set that it was made for."
+                )
+
     def _identity(self) -> tuple[Any, ...]:
-        return frozenset(self._tables.items()), tuple(self._features.items()), self._row_multiple
+        tables, features = frozenset(self._tables.items()), tuple(self._features.items())
+        return tables, features, self._row_multiple, self._format
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _FromJson(), (self.to_json(),)
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        """Only pickles of format 1 hold attributes, and the arrays beside them have its keys."""
+        tables, features = state["_tables"], state["_features"]
+        TableSet.__init__(self, tables, features, row_multiple=state["_row_multiple"], format=1)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, TableSet) and self._identity() == other._identity()
@@ -306,7 +349,18 @@ class TableSet:
         return hash(self._identity())
 
     def __repr__(self) -> str:
-        return f"TableSet({self._tables}, {self._features}, row_multiple={self._row_multiple})"
+        options = f"row_multiple={self._row_multiple}, format={self._format}"
+        return f"TableSet({self._tables}, {self._features}, {options})"
+
+
+class _FromJson:
+    """`TableSet.from_json`, which a pickle then finds by its public name and not by this module."""
+
+    def __call__(self, text: str) -> TableSet:
+        return TableSet.from_json(text)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, ("jax_aclnn:TableSet.from_json",)
 
 
 def _named(what: str, items: Mapping[str, Any], kind: type) -> dict[str, Any]:

@@ -3,7 +3,7 @@
     cd tests && python -m compatibility.checkpoints NEW_FOLDER
 
 Stored files stand for users' checkpoints, so they are never written again. A later release that
-stores something new adds a folder. Commit 05de0ce wrote `0.1.0/`, and commit 27fc843 `27fc843/`.
+stores something new adds a folder. Each folder is named for the commit that wrote it.
 """
 
 import pickle
@@ -33,8 +33,8 @@ COMPOSED = {
     },
 }
 # What each folder holds.
-OPTIMIZERS = {"0.1.0": PLAIN, "27fc843": [*PLAIN, *COMPOSED]}
-LAYERS = {"0.1.0": ["Embed", "EmbedBag"], "27fc843": ["Embed", "EmbedBag", "EmbedTables"]}
+OPTIMIZERS = {"05de0ce": PLAIN, "27fc843": [*PLAIN, *COMPOSED]}
+LAYERS = {"05de0ce": ["Embed", "EmbedBag"], "27fc843": ["Embed", "EmbedBag", "EmbedTables"]}
 LATEST = "27fc843"
 
 # The last batch names a row that is new, and rows whose state comes from each earlier step.
@@ -67,20 +67,21 @@ def step(name, run, ids):
     return {"params": ja.optim.apply_updates(run["params"], updates), "state": state}
 
 
-def table_set():
+def table_set(format=1):
+    """By default with the keys that the stored arrays have."""
     tables = {"item": ja.Table(*TABLE.shape), "tag": ja.Table(5, 3)}
     features = {"clicked": ja.Feature("item", "sqrtn"), "tags": ja.Feature("tag", None)}
-    return ja.TableSet(tables, features, row_multiple=4)
+    return ja.TableSet(tables, features, row_multiple=4, format=format)
 
 
-def new_layer(name):
+def new_layer(name, format=1):
     """A layer and its optimizer. Flax is imported late, as it may not load with a newer JAX."""
     from flax import nnx
 
     import jax_aclnn.nnx
 
     if name == "EmbedTables":
-        layer = jax_aclnn.nnx.EmbedTables(table_set(), rngs=nnx.Rngs(0))
+        layer = jax_aclnn.nnx.EmbedTables(table_set(format), rngs=nnx.Rngs(0))
     else:
         options = {"padding_idx": 1, "embedding_init": lambda *_: jnp.array(TABLE)}
         layer = getattr(jax_aclnn.nnx, name)(*TABLE.shape, **options, rngs=nnx.Rngs(0))
@@ -133,13 +134,6 @@ def write_objects(folder):
     batch = {"clicked": ja.Ragged(np.int32([5, 0, 2]), np.int32([0, 1, 3])), "tags": LAST}
     store("tables", {"tables": tables, "params": params, "batch": batch})
     store("quantized", {bits: ja.quantize(TABLE.reshape(3, 6), bits) for bits in (8, 4)})
-    store(
-        "row_grads",
-        {
-            dtype: ja.sparse.RowGrad.from_rows([4, 1, 4, -1], TABLE[:4].astype(dtype), TABLE.shape)
-            for dtype in ("float32", "bfloat16")
-        },
-    )
     store("equinox", equinox_layers(TABLE))
     eqx.tree_serialise_leaves(folder / "equinox.eqx", equinox_layers(TABLE))
     variables = {name: each.init(jax.random.key(0), LAST) for name, each in linen_layers().items()}

@@ -86,6 +86,19 @@ def test_layers_and_their_optimizers_resume(nnx, stored, load, tmp_path):
         assert_is_the_next_step(stored, name, nnx.to_pure_dict(nnx.state(run)))
 
 
+@each_format
+def test_a_layer_of_tables_with_no_json_moves_to_the_present_keys(nnx, load, tmp_path):
+    stored = Path(__file__).with_name("27fc843")
+    runs = {name: checkpoints.new_layer(name) for name in LAYERS[stored.name]}
+    fresh = {name: nnx.to_pure_dict(nnx.state(run)) for name, run in runs.items()}
+    saved = load(stored, "layers", fresh, tmp_path)["EmbedTables"]
+    old, run = runs["EmbedTables"].layer.tables, checkpoints.new_layer("EmbedTables", format=2)
+    nnx.update(run, run.layer.tables.migrate(saved, old, like=nnx.to_pure_dict(nnx.state(run))))
+    checkpoints.step_layer(run, LAST)
+    following = old.migrate(nnx.to_pure_dict(nnx.state(run)), run.layer.tables, like=saved)
+    assert_is_the_next_step(stored, "EmbedTables", following)
+
+
 def test_layers_that_were_pickled_whole_still_look_up(nnx, stored):
     """They lack any attribute that `__init__` has gained since."""
     layers, states = (from_pickle(stored, kind, None, None) for kind in ("layer_objects", "layers"))

@@ -8,7 +8,7 @@ import numpy as np
 import jax_aclnn as ja
 from helpers import assert_equal
 
-STORED = Path(__file__).with_name("keys")
+STORED = Path(__file__).with_name("4243786")
 KEYMAP = ja.KeyMap(6, evict="lru", admit=0.9)
 BATCHES = [["a", 7, None, 2**32 + 7], [-2, "b", "a", 1], [2, 3, 4, "a"], list(range(10, 29))]
 

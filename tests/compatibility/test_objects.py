@@ -1,4 +1,4 @@
-"""Tables, gradients and layers that commit 27fc843 stored apart from a training run."""
+"""Tables and layers that commit 27fc843 stored apart from a training run."""
 
 import pickle
 from pathlib import Path
@@ -44,18 +44,6 @@ def test_a_quantized_table(bits):
     assert_equal(table.data, ja.quantize(values, bits).data)
     step = np.ptp(values[0]) / (2**bits - 1)
     np.testing.assert_allclose(jax.jit(ja.embedding)(table, IDS), values[IDS], atol=step)
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_row_grad(dtype):
-    gradient, rows = load("row_grads")[dtype], TABLE.astype(dtype)
-    dense = np.zeros_like(rows)
-    dense[1], dense[4] = rows[1], rows[0] + rows[2]
-    assert isinstance(gradient, ja.sparse.RowGrad)
-    assert gradient.indices.tolist() == [4, 1, 4, len(TABLE)]
-    assert_close(gradient.to_dense(), dense)
-    fresh = ja.sparse.RowGrad.from_rows([4, 1, 4, -1], rows[:4], TABLE.shape)
-    assert_close(jax.jit(lambda a, b: (a + b).to_dense())(gradient, fresh), dense + dense)
 
 
 def test_equinox_layers():

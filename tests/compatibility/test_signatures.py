@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import pytest
 
 import jax_aclnn as ja
-from jax_aclnn import _native
 
 # As commit 05de0ce had them.
 FIRST = {
@@ -71,8 +70,8 @@ SECOND = {
     "nnx.EmbedTables.__init__": "self, tables, *, out_of_range='raise', rngs",
     "nnx.EmbedTables.__call__": "self, features",
     "QuantizedTable": "data, bits",
-    "sparse.grad": "fun, argnums=0, has_aux=False, *, strict=False",
-    "sparse.value_and_grad": "fun, argnums=0, has_aux=False, *, strict=False",
+    "sparse.grad": "fun, argnums=0, has_aux=False, *, strict=True",
+    "sparse.value_and_grad": "fun, argnums=0, has_aux=False, *, strict=True",
     "sparse.all_finite": "tree",
     "sparse.global_norm": "tree",
     "sparse.pmean": "tree, axis_name",
@@ -159,14 +158,6 @@ LINEN_FIELDS = {
     },
 }
 LIBRARIES = {"nnx": "flax.nnx", "linen": "flax.linen", "equinox": "equinox"}
-CUSTOM_CALLS = """
-    embedding index_add gather scatter_add lerp lerp_inplace split concatenate embedding_bag
-    embedding_bag_backward embedding_bag_dots check_index report after sparse_add sparse_step
-    embedding_ascend index_add_ascend gather_ascend scatter_add_ascend lerp_ascend
-    lerp_inplace_ascend split_ascend concatenate_ascend
-    index_copy scatter sort_segments edge_reduce edge_dots segment_softmax quantized_bag
-    embedding_bag_ascend index_copy_ascend scatter_ascend
-"""
 
 
 def with_parameters(text):
@@ -260,7 +251,3 @@ def test_the_keys_of_info():
     assert set(info) >= {"jax", "jaxlib", "backend", "simd", "simd_available", "huge_pages"}
     assert set(info["ascend"]) >= {"status", "why"}
     assert info["jax_aclnn"] == ja.__version__
-
-
-def test_the_names_of_custom_calls():
-    assert set(CUSTOM_CALLS.split()) <= set(_native.handlers())

@@ -1,4 +1,4 @@
-"""The files in `tables/` hold the stored layouts. They are never written again."""
+"""The stored layouts of format 1, in files that are never written again."""
 
 import json
 import pickle
@@ -10,7 +10,7 @@ import pytest
 import jax_aclnn as ja
 from helpers import assert_close, assert_equal, f32, i32
 
-STORED = Path(__file__).with_name("tables")
+STORED = Path(__file__).with_name("6afa7b9")
 
 # Python sorts "Z" before "a10", and that before "a9".
 TABLES = {
@@ -24,6 +24,7 @@ TABLE_SET = ja.TableSet(
     {name: ja.Table(*x.shape, x.dtype) for name, x in TABLES.items()},
     {"x": ja.Feature("a10", "sum")},
     row_multiple=3,
+    format=1,
 )
 VALUES = f32([[0, 1, 2, 15], [-3, 4.5, 0, -0.5], [2, 2, 2, 2]])
 
@@ -58,15 +59,22 @@ def test_a_pickled_table_set_migrates_its_parameters():
 
 
 def test_the_json_of_a_table_set():
-    text = (STORED / "table_set.json").read_text()
+    text = (STORED.with_name("01adf17") / "table_set.json").read_text()
     tables = ja.TableSet(
         {"user": ja.Table(7, 4, "bfloat16", group="wide"), "city": ja.Table(3, 2)},
         {"seen": ja.Feature("user", None, out_of_range="ignore"), "city": ja.Feature("city")},
         row_multiple=8,
+        format=1,
     )
     assert ja.TableSet.from_json(text) == tables
     assert json.loads(tables.to_json()) == json.loads(text)
     assert tables.labels == {"float32x2": "default", "wide.bfloat16x4": "wide"}
+
+
+def test_the_keys_of_format_2():
+    tables = ja.TableSet({"é": ja.Table(2, 3, group="g"), "Z": ja.Table(10, 3, group="g")}, {})
+    assert tables.labels == {"g.float32x3-58fb122e": "g"}
+    assert json.loads(tables.to_json())["format"] == 2
 
 
 @pytest.mark.parametrize("bits", [8, 4])

@@ -1,6 +1,7 @@
 """A small `TableSet` with every kind of feature, and what it should give, from NumPy loops."""
 
 import dataclasses
+import hashlib
 
 import jax
 import numpy as np
@@ -18,6 +19,18 @@ TABLES = {
     "half": ja.Table(6, 3, "bfloat16"),
     "unread": ja.Table(2, 1),
 }
+
+
+def stored_key(kind, sizes):
+    text = "{" + ", ".join(f'"{name}": {rows}' for name, rows in sorted(sizes.items())) + "}"
+    return f"{kind}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+
+
+def by_kind(params):
+    return {key.rpartition("-")[0]: x for key, x in params.items()}
+
+
+ABC = stored_key("float32x3", {"a": 5, "b": 4, "c": 7})  # The array of the first three of TABLES.
 
 
 @dataclasses.dataclass
@@ -40,9 +53,14 @@ class Model:
     def stacked(self, arrays=None, row_multiple=1):
         """The stored layout."""
         stacks = {}
-        for _, x in sorted((arrays or self.arrays).items()):
-            stacks.setdefault(f"{x.dtype.name}x{x.shape[1]}", []).append(x)
-        joined = {key: np.concatenate(parts) for key, parts in stacks.items()}
+        for name, x in sorted((arrays or self.arrays).items()):
+            stacks.setdefault(f"{x.dtype.name}x{x.shape[1]}", {})[name] = x
+        joined = {
+            stored_key(kind, {name: len(x) for name, x in own.items()}): np.concatenate(
+                [*own.values()]
+            )
+            for kind, own in stacks.items()
+        }
         return {key: np.pad(x, [(0, -len(x) % row_multiple), (0, 0)]) for key, x in joined.items()}
 
     @property

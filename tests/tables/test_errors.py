@@ -10,7 +10,7 @@ import pytest
 import jax_aclnn as ja
 from helpers import BFLOAT16, RUN_TIME_ERRORS, Promise, assert_close, f32, i32, refused
 
-from .model import TABLES, Model, every_kind, few_kinds, packed
+from .model import ABC, TABLES, Model, every_kind, few_kinds, packed
 
 OP = "TableSet.lookup"
 IDS, OFFSETS = i32([0, 1, 2]), i32([0, 1, 1, 2, 3])
@@ -135,10 +135,10 @@ def test_bad_parameters_and_options():
     model = Model.of(few_kinds())
     params = model.stacked()
     for changed, pattern in [
-        (model.arrays, "'float32x3' is missing.*'a' is unknown"),
-        (params["float32x3"], "expected a dict"),
-        (params | {"float32x3": params["float32x3"][1:]}, r"'float32x3'.*\(16, 3\), got \(15, 3\)"),
-        (params | {"float32x3": i32(params["float32x3"])}, "'float32x3'.*got int32"),
+        (model.arrays, f"'{ABC}' is missing.*'a' is unknown"),
+        (params[ABC], "expected a dict"),
+        (params | {ABC: params[ABC][1:]}, rf"'{ABC}'.*\(16, 3\), got \(15, 3\)"),
+        (params | {ABC: i32(params[ABC])}, f"'{ABC}'.*got int32"),
     ]:
         with refused(OP, pattern):
             model.tables.lookup(changed, model.inputs)
@@ -163,6 +163,9 @@ def test_tables_that_cannot_be_packed(rng):
             model.tables.pack(tables)
 
 
+JSON = ja.TableSet(TABLES, {}).to_json()
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -175,7 +178,15 @@ def test_tables_that_cannot_be_packed(rng):
         (lambda: ja.Feature("a", out_of_range="clip"), "Feature: out_of_range must be"),
         (lambda: ja.TableSet(TABLES, {}).select("x"), "feature 'x' is unknown"),
         (lambda: ja.TableSet.from_json("{}"), "not the text of a TableSet"),
-        (lambda: ja.TableSet.from_json('{"format": 2}'), "has format 2"),
+        (lambda: ja.TableSet.from_json('{"format": 3}'), "has format 3"),
+        (lambda: ja.TableSet.from_json("[" * 10**5), "nested too deeply"),
+        (lambda: ja.TableSet.from_json(" " * (2**26 + 1)), "longer than the limit"),
+        (lambda: ja.TableSet.from_json(JSON.replace(": 7", f": {2**62}")), "limit of 2**48"),
+        (lambda: ja.TableSet.from_json(JSON.replace('"c"', '"a"')), "'a' twice"),
+        (lambda: ja.TableSet(dict.fromkeys("ab", ja.Table(2**48, 1)), {}), "limit of 2**48"),
+        (lambda: ja.TableSet(TABLES, {}, row_multiple=2**62), "limit of 2**48"),
+        (lambda: ja.TableSet(TABLES, {}, format=3), "format must be one of"),
+        (lambda: ja.Feature(["a"]), "Feature: table must be a name"),
         (lambda: ja.Feature("a", "max"), "Feature: mode must be"),
         (lambda: ja.TableSet(TABLES, {"x": ja.Feature("z")}), "feature 'x' reads the table 'z'"),
         (lambda: ja.TableSet({"a": (4, 2)}, {}), "tables must map strings to ja.Table, got 'a'"),

@@ -1,6 +1,7 @@
 """The parameters of a `TableSet`, the programs that it makes, and training through it."""
 
 import collections
+import copy
 import functools
 import importlib
 import pickle
@@ -14,9 +15,9 @@ import pytest
 import jax_aclnn as ja
 from helpers import Promise, assert_close, assert_equal, f32, i32
 from ops.test_buffers import compiled, kernel_calls, shaped, temporary_bytes
-from sparse.training import OPTIMIZERS, is_row_grad, optimizer
+from sparse.training import OPTIMIZERS, optimizer
 
-from .model import TABLES, Model, every_kind, few_kinds, weighed
+from .model import ABC, TABLES, Model, by_kind, every_kind, few_kinds, stored_key, weighed
 
 BAG, FEATURES = "jax_aclnn_embedding_bag", "jax_aclnn_pool_features"
 
@@ -31,7 +32,7 @@ def test_pack_stacks_by_sorted_names_and_unpack_undoes_it():
 def test_init():
     tables = ja.TableSet({"a": ja.Table(999, 16), "b": ja.Table(250, 4, "float16")}, {})
     params = jax.jit(tables.init)(jax.random.key(0))
-    kinds = {key: (x.shape, x.dtype.name) for key, x in params.items()}
+    kinds = {key: (x.shape, x.dtype.name) for key, x in by_kind(params).items()}
     assert kinds == {"float32x16": ((999, 16), "float32"), "float16x4": ((250, 4), "float16")}
     for x in params.values():
         assert np.asarray(x, float).var() * x.shape[1] == pytest.approx(1, abs=0.15)
@@ -43,8 +44,10 @@ def test_a_table_set_is_a_value_that_pickles():
     given.clear()
     loaded = pickle.loads(pickle.dumps(tables))
     assert (loaded, hash(loaded)) == (tables, hash(tables))
+    assert b"jax_aclnn._" not in pickle.dumps(tables) and copy.deepcopy(tables) == tables
+    assert tables != ja.TableSet(TABLES, features, row_multiple=2, format=1)
     assert (loaded.tables, loaded.features) == (TABLES, features)
-    assert jax.eval_shape(loaded.init, jax.random.key(0))["float32x1"].shape == (2, 1)
+    assert jax.eval_shape(loaded.init, jax.random.key(0))[tables.key_of("unread")].shape == (2, 1)
     assert tables != ja.TableSet(TABLES, features)
     assert tables != ja.TableSet(TABLES, {"x": ja.Feature("a", "mean")}, row_multiple=2)
     assert tables != ja.TableSet(TABLES | {"b": ja.Table(5, 3)}, features, row_multiple=2)
@@ -96,7 +99,7 @@ def test_more_features_of_any_shapes_add_only_reshapes(ragged, portable):
                 shaped(1, n, dtype=np.int32), shaped(1, 5, dtype=np.int32), shaped(1, n)
             )
 
-        params = {"float32x8": shaped(sum(t.rows for t in tables.tables.values()), 8)}
+        params = {tables.key_of("t0"): shaped(sum(t.rows for t in tables.tables.values()), 8)}
         batch = {name: ids(1 + i) for i, name in enumerate(names)}
         if not portable:
             batch = jax.eval_shape(lambda b: jax.tree.map(lambda x: x[0], b), batch)
@@ -128,7 +131,7 @@ def test_a_step_of_any_optimizer_holds_nothing_the_size_of_a_table(backend):
         own = zip(EVERY_OPTIMIZER.values(), params, states, strict=True)
         return [step_of(tables, opt, loss)(p, state, inputs) for opt, p, state in own]
 
-    params = [{"float32x4": shaped(rows, 4)}] * count
+    params = [{tables.key_of("a"): shaped(rows, 4)}] * count
     states = [jax.eval_shape(opt.init, params[0]) for opt in EVERY_OPTIMIZER.values()]
     program = compiled(
         lambda *args: tuple(zip(*steps(*args), strict=True)),
@@ -157,13 +160,13 @@ def test_a_step_of_each_optimizer(backend):
             for name, opt in EVERY_OPTIMIZER.items()
         }
 
-    table, g = model.stacked()["float32x3"], model.table_gradients(cotangents)["float32x3"]
+    table, g = model.stacked()[ABC], model.table_gradients(cotangents)[ABC]
     moves = dict.fromkeys(["sgd", "lazy", "apply_if_finite"], g) | {
         "adagrad": g / (abs(g) + 1e-10),
         "rowwise_adagrad": g / (np.sqrt((g * g).mean(1, keepdims=True)) + 1e-8),
         "lazy_adam": g / (abs(g) + 1e-8),
     }
-    expected = {name: {"float32x3": table - 0.1 * move} for name, move in moves.items()}
+    expected = {name: {ABC: table - 0.1 * move} for name, move in moves.items()}
     assert_close(steps(model.stacked(), model.inputs), expected)
 
 
@@ -174,7 +177,7 @@ def test_the_nnx_layer_serves_a_quantized_array():
     layer = EmbedTables(
         ja.TableSet({"a": ja.Table(1, 2)}, {"x": ja.Feature("a")}), rngs=nnx.Rngs(0)
     )
-    layer.embeddings["float32x2"] = nnx.Param(ja.quantize([[0.0, 15.0]], 4))
+    layer.embeddings[layer.tables.key_of("a")] = nnx.Param(ja.quantize([[0.0, 15.0]], 4))
     assert layer({"x": [0]})["x"].tolist() == [[0, 15]]
 
 
@@ -199,19 +202,20 @@ def test_the_nnx_layer_trains_sparsely():
 
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         before, pooled, after = jax.device_get(train(model.inputs))
-    table = before["embeddings"]["float32x3"]
+    table = before["embeddings"][ABC]
     model.arrays = dict(zip("abc", np.split(table, [5, 9]), strict=True))
     assert_close(pooled, model.expected("wrap"))
-    moved = table - model.table_gradients(cotangents, "wrap")["float32x3"]
-    assert_close(after, {"embeddings": {"float32x3": moved}})
+    moved = table - model.table_gradients(cotangents, "wrap")[ABC]
+    assert_close(after, {"embeddings": {ABC: moved}})
 
 
 def test_groups_have_arrays_and_labels_of_their_own():
     groups = {"a": None, "b": "wide", "c": "wide"}
     tables = ja.TableSet({name: ja.Table(1, 1, group=group) for name, group in groups.items()}, {})
     params = tables.pack({"a": [[1]], "b": [[2]], "c": [[3]]})
-    assert_equal(params, {"float32x1": f32([[1]]), "wide.float32x1": f32([[2], [3]])})
-    assert tables.labels == {"float32x1": "default", "wide.float32x1": "wide"}
+    plain, wide = stored_key("float32x1", {"a": 1}), stored_key("wide.float32x1", {"b": 1, "c": 1})
+    assert_equal(params, {plain: f32([[1]]), wide: f32([[2], [3]])})
+    assert tables.labels == {plain: "default", wide: "wide"}
 
 
 def test_a_selection_takes_the_same_parameters():
@@ -243,5 +247,5 @@ def test_the_other_layers_train_sparsely(library):
     grads = ja.sparse.grad(lambda p: weighed(call(p, model.inputs), cotangents), strict=True)(
         params
     )
-    (gradient,) = filter(is_row_grad, jax.tree.leaves(grads, is_row_grad))
-    assert_close(gradient.to_dense(), model.table_gradients(cotangents, "wrap")["float32x3"])
+    gradient = (grads["params"]["embeddings"] if library == "linen" else grads.embeddings)[ABC]
+    assert_close(gradient.to_dense(), model.table_gradients(cotangents, "wrap")[ABC])

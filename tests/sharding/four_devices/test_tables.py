@@ -20,7 +20,7 @@ from helpers import (
     refused,
 )
 from sharding.four_devices.meshes import each_kind, exchanges, line, put
-from tables.model import Model, every_kind, packed, weighed, with_weights
+from tables.model import Model, by_kind, every_kind, packed, weighed, with_weights
 from tables.resuming import check_resuming
 
 # The table "b" lies across two shards.
@@ -52,7 +52,9 @@ def test_a_step_of_a_table_set_exchanges_no_table(kind, other):
     moved = jax.tree.map(np.add, whole, model.table_gradients(cotangents, row_multiple=4))
     result = compiled(*args)
     assert_close(result, (moved, model.weight_gradients(cotangents), model.expected()))
-    assert result[0]["float32x4"].sharding.is_equivalent_to(jax.NamedSharding(mesh, P("x")), 2)
+    assert by_kind(result[0])["float32x4"].sharding.is_equivalent_to(
+        jax.NamedSharding(mesh, P("x")), 2
+    )
     assert max(size for _, size in exchanges(compiled)) < 1024
     if kind == "explicit":  # On an automatic mesh, an `aux` that reads a table makes XLA copy it.
         assert compiled.memory_analysis().temp_size_in_bytes < 1024 * 4 * 4
@@ -166,10 +168,8 @@ def test_a_ragged_in_shards_stays_sharded(kind, rng):
     assert_close(pooled := compiled(*args), tables.lookup(params, batch_of(4)))
     for x in pooled.values():
         assert x.sharding.is_equivalent_to(jax.NamedSharding(mesh, P("x")), x.ndim)
-    gradient = jax.jit(
-        lambda *args: ja.sparse.grad(loss, strict=True)(*args)["float32x4"].to_dense()
-    )
-    assert_close(gradient(*args), jax.grad(loss)(params, batch_of(None))["float32x4"])
+    gradient = jax.jit(lambda *args: by_kind(ja.sparse.grad(loss)(*args))["float32x4"].to_dense())
+    assert_close(gradient(*args), by_kind(jax.grad(loss)(params, batch_of(None)))["float32x4"])
 
 
 @each_kind
@@ -190,6 +190,6 @@ def test_rows_of_a_sharded_table_are_reset_where_they_lie(kind):
 def test_migrate_works_with_a_mesh_in_the_context(kind):
     old, new = (ja.TableSet({"a": ja.Table(rows, 1)}, {}) for rows in (4, 8))
     with jax.set_mesh(mesh := line(kind)):
-        like = put(mesh, {"float32x1": np.zeros((8, 1), "f4")}, P("x"))
+        like = put(mesh, {new.key_of("a"): np.zeros((8, 1), "f4")}, P("x"))
         migrated = new.migrate(old.pack({"a": [[1], [2], [3], [4]]}), old, like=like)
-    assert np.asarray(migrated["float32x1"]).ravel().tolist() == [1, 2, 3, 4, 0, 0, 0, 0]
+    assert np.asarray(migrated[new.key_of("a")]).ravel().tolist() == [1, 2, 3, 4, 0, 0, 0, 0]
