@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +15,23 @@ from jax_aclnn import optim, sparse
 from jax_aclnn._core import arguments
 from jax_aclnn._core.arguments import ArrayInput, OutOfRange
 from jax_aclnn._core.dtypes import FLOATS
+from jax_aclnn._core.interrupts import uninterrupted
 from jax_aclnn._tables.table_set import Batch, TableSet, check_names
 
 # The shards of an array, by where each starts.
 _Pieces = dict[tuple[int, ...], Array]
 
 
+class _Update(NamedTuple):
+    batch: Batch
+    gradients: Mapping[str, _Pieces]
+    key: Array | None
+
+
 class HostTables:
     """Keeps tables in host memory, and trains them there in place. Only rows cross to the model.
+
+    Threads may share it, and Ctrl-C leaves it as it was before or after a whole update.
 
     Args:
         tables: A `TableSet`.
@@ -31,11 +41,12 @@ class HostTables:
         state: The optimizer's state, which is copied too. By default it starts afresh.
         to: The device or the sharding that `lookup` sends rows to. By default, JAX's first device.
         out_of_range: As in `TableSet.lookup`.
+        donate: Takes over `params` and `state` with no copy. They must not be used again.
 
     >>> tables = ja.TableSet({"t": ja.Table(2, 1)}, {"f": ja.Feature("t")})
     >>> host = ja.HostTables(tables, ja.optim.sgd(0.5), tables.pack({"t": [[2], [4]]}))
     >>> host.update({"f": [1]}, jax.grad(lambda rows: rows["f"].sum())(host.lookup({"f": [1]})))
-    >>> host.params["float32x1"].tolist()
+    >>> tables.unpack(host.params)["t"].tolist()
     [[2.0], [3.5]]
     """
 
@@ -48,6 +59,7 @@ class HostTables:
         *,
         to: Any = None,
         out_of_range: OutOfRange = "raise",
+        donate: bool = False,
     ):
         op = "HostTables"
         if not isinstance(tables, TableSet):
@@ -60,13 +72,15 @@ class HostTables:
             )
         arguments.check_out_of_range(op, out_of_range)
         self._tables, self._mode = tables, out_of_range
-        self._to, self._cpu = to or jax.devices()[0], jax.local_devices(backend="cpu")[0]
+        self._to, self._cpu = to or jax.devices()[0], _cpu(op)
+        self._lock = threading.Lock()  # It guards `_arrays`, `_steps` and `_pending`.
+        self._pending: _Update | None = None
         self._lookup = jax.jit(functools.partial(tables.lookup, out_of_range=out_of_range))
         self._step = jax.jit(functools.partial(_step, self._lookup, optimizer), donate_argnums=0)
         self._reset = jax.jit(functools.partial(_reset, tables, optimizer), donate_argnums=0)
         with self._on_host(op):
             if isinstance(params, Mapping):
-                params = tables._stored(op, self._own(params))
+                params = tables._stored(op, self._own(params, donate))
             else:
                 params = jax.jit(tables.init)(
                     self._own(_as_key(op, "params must be a dict or", params))
@@ -76,42 +90,62 @@ class HostTables:
                     raise TypeError(f"{op}: the table {name!r} is quantized, so it cannot train")
             if state is not None:
                 _check_state(op, state, jax.eval_shape(optimizer.init, params))
-            state = jax.jit(optimizer.init)(params) if state is None else self._own(state)
-            self._arrays = params, jax.device_put(state, self._cpu)
+            state = jax.jit(optimizer.init)(params) if state is None else self._own(state, donate)
+            self._arrays = jax.device_put((params, state), self._cpu)
+        self._types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), params)
+        self._steps = _steps_taken(self._arrays[1])
 
     @property
     def params(self) -> dict[str, Array]:
         """The arrays themselves, on the CPU. The next `update` or `reset_rows` consumes them."""
-        return dict(self._arrays[0])
+        with self._current("HostTables.params"):
+            return dict(self._arrays[0])
 
     @property
     def state(self) -> Any:
         """The optimizer's state. Like `params`, it is valid until the next change."""
-        return self._arrays[1]
+        with self._current("HostTables.state"):
+            return self._arrays[1]
 
     def lookup(self, batch: Batch) -> dict[str, Array]:
         """What `TableSet.lookup` gives after all the updates so far, on its way to `to`."""
         op = "HostTables.lookup"
         with self._on_host(op):
             batch = self._tables._checked(op, batch, self._mode)
-            rows = jax.device_put(self._lookup(self._arrays[0], batch), self._to)
+            with self._current(op):
+                rows = self._lookup(self._arrays[0], batch)
+            rows = jax.device_put(rows, self._to)
         return {name: rows[name] for name in self._tables.features}
 
-    def update(self, batch: Batch, row_gradients: Mapping[str, ArrayInput]) -> None:
+    def update(
+        self, batch: Batch, row_gradients: Mapping[str, ArrayInput], *, key: Array | None = None
+    ) -> None:
         """One step of the optimizer, from the gradients of what `lookup(batch)` gave.
 
-        It returns before they have arrived. Both arguments are checked before anything changes.
+        If they are still being computed it returns at once, and the next call takes the step. If
+        computing them fails, that call raises the error, and the tables stay as they were.
+
+        Half types are rounded up or down at random, so that small steps add up. The randomness
+        comes from the count of steps, or from `key` if one is given.
         """
         op = "HostTables.update"
         with self._on_host(op):
             batch = self._tables._checked(op, batch, self._mode)
             check_names(op, "gradient of feature", row_gradients, self._tables.features)
-            rows = self._lookup.eval_shape(self._arrays[0], batch)
+            rows = self._lookup.eval_shape(self._types, batch)
             pieces = {
                 name: _pieces(op, f"the gradient of feature {name!r}", row_gradients[name], x.shape)
                 for name, x in rows.items()
             }
-            self._arrays = self._step(self._arrays, batch, jax.device_put(pieces, self._cpu))
+            key = None if key is None else self._own(_as_key(op, "key must be", key))
+            is_ready = all(piece.is_ready() for piece in jax.tree.leaves(pieces))
+            if not is_ready:
+                # The caller may reuse the batch, or donate the gradients, before they are read.
+                batch, pieces = jax.tree.map(np.array, batch), jax.tree.map(_fetching, pieces)
+            with self._current(op):
+                self._pending = _Update(batch, pieces, key)
+                if is_ready:
+                    self._catch_up()
 
     def reset_rows(self, key: Array, ids: Mapping[str, ArrayInput]) -> None:
         """Gives rows new values and a fresh state. The arguments are those of `init_rows`."""
@@ -123,12 +157,37 @@ class HostTables:
         }
         for name, own in ids.items():
             rows = self._tables.tables[name].rows
-            for bad in own[(own < -1) | (own >= rows)][:1]:
-                raise ValueError(f"{op}: index {bad} is out of range for {name!r}, of {rows} rows")
+            if (bad := own[(own < -1) | (own >= rows)]).size:
+                raise ValueError(
+                    f"{op}: index {bad[0]} is out of range for {name!r}, of {rows} rows"
+                )
         with self._on_host(op):
-            self._arrays = self._reset(
-                self._arrays, self._own(_as_key(op, "key must be", key)), ids
-            )
+            key = self._own(_as_key(op, "key must be", key))
+            with self._current(op), uninterrupted():
+                self._arrays = self._reset(self._arrays, key, ids)
+
+    @contextlib.contextmanager
+    def _current(self, op: str) -> Iterator[None]:
+        """Keeps other threads out, with every update so far applied to the arrays."""
+        with self._lock:
+            if self._pending is not None:
+                with self._on_host(op):
+                    self._catch_up()
+            yield
+
+    def _catch_up(self) -> None:
+        assert self._pending is not None
+        batch, gradients, key = self._pending
+        try:
+            # A step that was given a failed array would lose the tables that are donated to it.
+            gradients = jax.device_put(jax.block_until_ready(gradients), self._cpu)
+            with uninterrupted():
+                steps = np.uint32(self._steps % 2**32)
+                self._arrays = self._step(self._arrays, batch, gradients, key, steps)
+                self._steps, self._pending = self._steps + 1, None
+        except Exception:
+            self._pending = None
+            raise
 
     @contextlib.contextmanager
     def _on_host(self, op: str) -> Iterator[None]:
@@ -141,9 +200,37 @@ class HostTables:
         with without_mesh, jax.default_device(self._cpu):
             yield
 
-    def _own(self, tree: Any) -> Any:
-        """A copy in memory that XLA may update in place, which NumPy's is not."""
-        return jax.tree.map(lambda x: jnp.copy(jax.device_put(x, self._cpu)), tree)
+    def _own(self, tree: Any, is_donated: bool = False) -> Any:
+        """In memory that XLA may update in place, which NumPy's is not."""
+
+        def owned(x: Any) -> Array:
+            moved = jax.device_put(x, self._cpu)
+            return moved if is_donated and isinstance(x, Array) else jnp.copy(moved)
+
+        return jax.tree.map(owned, tree)
+
+
+def _cpu(op: str) -> Any:
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"{op}: it needs JAX's CPU platform. Add it to JAX_PLATFORMS, as in 'cuda,cpu'."
+        ) from error
+
+
+def _steps_taken(state: Any) -> int:
+    """The optimizer's count, so that a run that resumes rounds as an unbroken one would."""
+    scalars = [x for x in jax.tree.leaves(state) if x.shape == ()]
+    return max((int(x) for x in scalars if jnp.issubdtype(x.dtype, jnp.integer)), default=0)
+
+
+def _fetching(piece: Array) -> Array:
+    """A copy that sets out for the host as soon as it has been computed."""
+    with jax.default_device(piece.device):
+        copy = jnp.copy(piece)
+    copy.copy_to_host_async()
+    return copy
 
 
 def _as_key(op: str, rule: str, key: Any) -> Any:
@@ -160,7 +247,7 @@ def _check_state(op: str, state: Any, expected: Any) -> None:
 
 
 def _pieces(op: str, name: str, gradient: ArrayInput, shape: tuple[int, ...]) -> _Pieces:
-    """JAX would wait for a sharded array before it moved it to one device. A shard just goes."""
+    """The shards of a checked gradient. JAX would wait for a whole array before it moved it."""
     if isinstance(gradient, np.ndarray):
         gradient = gradient.copy()  # JAX may read it later, when the caller has reused it.
     (gradient,) = arguments.as_values(op, {name: gradient}, least=float)
@@ -169,8 +256,6 @@ def _pieces(op: str, name: str, gradient: ArrayInput, shape: tuple[int, ...]) ->
         raise ValueError(f"{op}: {name} must have shape {shape}, got {gradient.shape}")
     if gradient.is_deleted():
         raise ValueError(f"{op}: {name} has been deleted or donated")
-    if gradient.is_ready():
-        gradient.block_until_ready()  # If the model's step has failed, this raises its error.
     if len(gradient.sharding.device_set) == 1:
         return {(0,) * len(shape): gradient}
     shards = gradient.addressable_shards
@@ -178,7 +263,13 @@ def _pieces(op: str, name: str, gradient: ArrayInput, shape: tuple[int, ...]) ->
 
 
 def _step(
-    lookup: Any, optimizer: Any, arrays: Any, batch: Batch, gradients: Mapping[str, _Pieces]
+    lookup: Any,
+    optimizer: Any,
+    arrays: Any,
+    batch: Batch,
+    gradients: Mapping[str, _Pieces],
+    key: Array | None,
+    steps: Array,
 ) -> Any:
     def paired(params: Any) -> Array:
         """Its gradient by the rows is the given one. Its value is never computed."""
@@ -192,7 +283,8 @@ def _step(
 
     params, state = arrays
     updates, state = optimizer.update(sparse.grad(paired, strict=True)(params), state, params)
-    return optim.apply_updates(params, updates), state
+    key = jax.random.key(steps, impl="threefry2x32") if key is None else key
+    return optim.apply_updates(params, updates, key=key), state
 
 
 def _reset(tables: TableSet, optimizer: Any, arrays: Any, key: Array, ids: Any) -> Any:

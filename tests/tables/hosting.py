@@ -20,9 +20,14 @@ TABLES = ja.TableSet(
         "words": ja.Feature("word", None),
     },
 )
-OPTIMIZER = optax.partition(
-    {"large": ja.optim.rowwise_adagrad(0.1), "default": ja.optim.lazy_adam(0.1)}, TABLES.labels
-)
+
+
+def optimizer_for(tables):
+    parts = {"large": ja.optim.rowwise_adagrad(0.1), "default": ja.optim.lazy_adam(0.1)}
+    return optax.partition(parts, tables.labels)
+
+
+OPTIMIZER = optimizer_for(TABLES)
 
 
 def batch_of(seed):
@@ -41,20 +46,20 @@ def loss_of(rows):
 
 
 @jax.jit
-def fused_step(params, state, batch):
+def fused_step(params, state, batch, key):
     grads = ja.sparse.grad(lambda params: loss_of(TABLES.lookup(params, batch)))(params)
     updates, state = OPTIMIZER.update(grads, state, params)
-    return ja.optim.apply_updates(params, updates), state
+    return ja.optim.apply_updates(params, updates, key=key), state
 
 
 def check_training(to):
     """Returns the last rows."""
     params = TABLES.init(jax.random.key(0))
     host, fused = ja.HostTables(TABLES, OPTIMIZER, params, to=to), (params, OPTIMIZER.init(params))
-    for batch in map(batch_of, range(4)):
-        rows = host.lookup(batch)
-        host.update(batch, jax.jit(jax.grad(loss_of))(rows))
-        fused = fused_step(*fused, batch)
+    for seed in range(4):
+        rows, key = host.lookup(batch := batch_of(seed)), jax.random.key(seed)
+        host.update(batch, jax.jit(jax.grad(loss_of))(rows), key=key)
+        fused = fused_step(*fused, batch, key)
     assert_close((host.params, host.state), fused)
     assert all(x.devices() == {jax.devices("cpu")[0]} for x in jax.tree.leaves(host.state))
     return rows

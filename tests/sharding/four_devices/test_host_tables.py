@@ -32,7 +32,7 @@ def test_the_tables_are_made_on_the_host_whatever_the_context():
 
 
 @pytest.mark.parametrize("on_a_mesh", [False, True])
-def test_neither_call_waits_for_the_model(on_a_mesh):
+def test_an_update_does_not_wait_for_the_model(on_a_mesh):
     mesh = jax.make_mesh((2,), ("x",), devices=jax.devices()[2:])
     to = jax.NamedSharding(mesh, P("x")) if on_a_mesh else jax.devices()[1]
     host, batch = ja.HostTables(TABLES, OPTIMIZER, jax.random.key(0), to=to), batch_of(0)
@@ -46,8 +46,8 @@ def test_neither_call_waits_for_the_model(on_a_mesh):
 
     def step(turns):
         gradients = slow_model(host.lookup(batch), turns)
-        host.update(batch, gradients)
         ahead = host.lookup(batch)
+        host.update(batch, gradients)
         is_running = not gradients["user"].is_ready()
         jax.block_until_ready(ahead)
         return is_running
