@@ -7,6 +7,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from jax_aclnn import keys, optim, sparse
 from jax_aclnn._backends import backend
+from jax_aclnn._guard.step import guard
 from jax_aclnn._host_tables import HostTables
 from jax_aclnn._info import __version__, info
 from jax_aclnn._keys.key_map import KeyMap
@@ -37,6 +38,7 @@ __all__ = [
     "embedding",
     "embedding_bag",
     "gather",
+    "guard",
     "index_add",
     "index_copy",
     "index_select",

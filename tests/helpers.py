@@ -28,6 +28,7 @@ PROMISES = {
     "auto": {Promise.EXACT_COPIES, Promise.RAISES, Promise.ORDERED_SUMS},
     "cpu": set(Promise) - {Promise.FILLS, Promise.GPU_KERNELS},
     "xla": {Promise.EXACT_COPIES, Promise.FILLS},
+    "xla_checked": {Promise.EXACT_COPIES, Promise.RAISES},
     "cuda": {Promise.EXACT_COPIES, Promise.RAISES, Promise.GPU_KERNELS},
     "ascend": {Promise.EXACT_COPIES, Promise.RAISES},
 }

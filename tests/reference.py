@@ -32,7 +32,8 @@ def _resolve(index, size, out_of_range):
     if out_of_range == "wrap":
         index = index % size
     valid = (index >= 0) & (index < size)
-    if out_of_range == "raise" and not valid.all():
+    allowed = valid | (np.asarray(index) == -1) if out_of_range == "pad" else valid
+    if out_of_range in ("raise", "pad") and not allowed.all():
         raise IndexError(f"an index is out of range for an axis of size {size}")
     return index.astype(np.int64), valid
 

@@ -6,7 +6,7 @@ IndexArg IndexArg::Of(const Call& call, int64_t bound, int64_t hidden_axes,
                       std::string_view operand) {
   IndexArg index = Padded(call, bound, operand);
   index.hidden_axes = hidden_axes;
-  index.raises = call.Choice("out_of_range", kOutOfRangeNames).value == OutOfRange::kRaise;
+  index.out_of_range = call.Choice("out_of_range", kOutOfRangeNames).value;
   return index;
 }
 
@@ -14,7 +14,7 @@ IndexArg IndexArg::Padded(const Call& call, int64_t bound, std::string_view oper
   const Buffer buffer = call.Operand(operand);
   RequireIdDtype(buffer);
   Require(bound >= 0, "an axis size that is not negative");
-  return {.buffer = buffer, .bound = bound, .hidden_axes = 0, .raises = false};
+  return {.buffer = buffer, .bound = bound, .hidden_axes = 0, .out_of_range = OutOfRange::kIgnore};
 }
 
 void RequireIdDtype(const Buffer& buffer) {

@@ -18,7 +18,7 @@ struct IndexArg {
   Buffer buffer;
   int64_t bound;
   int64_t hidden_axes;  // Leading axes that an error leaves out of a position, if their size is 1.
-  bool raises;          // Or else ids out of range are skipped.
+  OutOfRange out_of_range;
 };
 
 void RequireIdDtype(const Buffer& buffer);

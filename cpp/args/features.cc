@@ -18,13 +18,16 @@ FeatureArg FeatureOf(const std::string_view* words, const Buffer& ids,
                      std::optional<Buffer> offsets, std::optional<Buffer> weights) {
   RequireIdDtype(ids);
   Require(ids.rank > 0, "ids with an axis");
-  Require(words[4] == "raise" || words[4] == "wrap" || words[4] == "ignore",
-          "a known out_of_range");
+  std::optional<OutOfRange> out_of_range;
+  for (const auto& [name, value] : kOutOfRangeNames) {
+    if (words[4] == name) out_of_range = value;
+  }
+  Require(out_of_range || words[4] == "wrap", "a known out_of_range");
   FeatureArg feature = {.array = NumberIn(words[0]),
                         .first_row = NumberIn(words[1]),
                         .rows = NumberIn(words[2]),
                         .pooling = std::nullopt,
-                        .raises = words[4] == "raise",
+                        .out_of_range = out_of_range.value_or(OutOfRange::kIgnore),
                         .wraps = words[4] == "wrap",
                         .ids = ids,
                         .offsets = offsets,
@@ -49,6 +52,8 @@ FeatureArg FeatureOf(const std::string_view* words, const Buffer& ids,
   return feature;
 }
 
+}  // namespace
+
 std::vector<FeatureArg> FeaturesOf(const Call& call) {
   const auto words = Words(call.Text("slots"));
   const auto ids = call.Operands("ids"), offsets = call.Operands("offsets"),
@@ -66,8 +71,6 @@ std::vector<FeatureArg> FeaturesOf(const Call& call) {
   }
   return features;
 }
-
-}  // namespace
 
 PoolFeaturesArgs::PoolFeaturesArgs(const Call& call)
     : features(FeaturesOf(call)), results(call.Results("pooled")) {

@@ -13,7 +13,7 @@ namespace jax_aclnn {
 //
 //   array first_row rows   which array holds its table, and where in that array
 //   pooling                "sum", "mean", "sqrtn" or "none"
-//   out_of_range           "raise", "ignore" or "wrap"
+//   out_of_range           "raise", "pad", "ignore" or "wrap"
 //   form                   "dense", "ragged" or "weighted", which is ragged too
 //
 // Dense ids that are pooled are [bags, ...]. Ragged ids are [*lists, length], with offsets
@@ -23,11 +23,15 @@ struct FeatureArg {
 
   int64_t array, first_row, rows;
   std::optional<Pooling> pooling;
-  bool raises, wraps;
+  OutOfRange out_of_range;
+  bool wraps;
   Buffer ids;
   std::optional<Buffer> offsets, weights;
   int64_t lists, length, bags;  // Ids and bags in each list.
 };
+
+// The handler "check_features" takes FEATURES alone, and gives "zero".
+std::vector<FeatureArg> FeaturesOf(const Call& call);
 
 // tables... FEATURES -> pooled..., with a row for each bag of each feature. If the attribute
 // "joined" is 1, there is one result [bags, sum of widths], and it may be float32 for a half table.

@@ -74,8 +74,9 @@ class FrameCall : public Base {
 };
 
 constexpr std::string_view kUsualAdvice =
-    "Pass out_of_range=\"ignore\" to skip such indices (padding, or a branch that vmap runs "
-    "anyway), or \"wrap\" to take them modulo the size.";
+    "Pass out_of_range=\"pad\" if -1 is padding, \"ignore\" to skip every such index, or \"wrap\" "
+    "to "
+    "take them modulo the size.";
 
 // Runs `body`, and gives whatever it throws the name of the op and of its scope.
 template <typename Body>

@@ -9,9 +9,10 @@ struct Named {
   Enum value;
 };
 
-enum class OutOfRange { kRaise, kIgnore };
-constexpr Named<OutOfRange> kOutOfRangeNames[] = {{"raise", OutOfRange::kRaise},
-                                                  {"ignore", OutOfRange::kIgnore}};
+// kPad skips -1, and raises for any other id that is out of range.
+enum class OutOfRange { kRaise, kPad, kIgnore };
+constexpr Named<OutOfRange> kOutOfRangeNames[] = {
+    {"raise", OutOfRange::kRaise}, {"pad", OutOfRange::kPad}, {"ignore", OutOfRange::kIgnore}};
 
 // How a bag reduces its rows.
 enum class BagMode {

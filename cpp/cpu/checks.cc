@@ -1,7 +1,4 @@
 // Handlers that compute nothing: they check, or they put other work in order.
-#include <atomic>
-#include <cstring>
-
 #include "cpu/handlers.h"
 #include "host/index.h"
 #include "host/memory.h"
@@ -9,18 +6,11 @@
 
 namespace jax_aclnn::cpu {
 
-// ids -> ids, checked against the attribute "bound".
+// ids -> zero, once they have been checked against the attribute "bound".
 void CheckIndex(const HostCall& call) {
-  const Buffer result = call.Result("ids");
-  const Index index(IndexArg::Of(call, call.Integer("bound"), call.Integer("hidden_axes")));
-  const Buffer ids = *InitialValueOf(call, "ids", result);
-  const int64_t size = ids.element_bytes();
-  std::atomic<bool> all_valid = true;
-  ParallelFor(call.workers(), ids.size(), GrainFor(4 * size), [&](int64_t begin, int64_t end) {
-    if (!index.AllInRange(begin, end)) all_valid = false;
-    std::memmove(result.data + begin * size, ids.data + begin * size, (end - begin) * size);
-  });
-  if (!all_valid) index.Check();
+  Index(IndexArg::Of(call, call.Integer("bound"), call.Integer("hidden_axes")))
+      .Check(call.workers());
+  After(call);
 }
 
 void Report(const HostCall& call) {

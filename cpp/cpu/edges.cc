@@ -117,8 +117,8 @@ void WalkEdges(const Workers& workers, const EdgeArgs& op, bool (*kernel)(const 
                 run_range);
   }
   if (all_valid) return;
-  senders.Check();
-  receivers.Check();
+  senders.Check(workers);
+  receivers.Check(workers);
 }
 
 }  // namespace

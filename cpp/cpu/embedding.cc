@@ -29,7 +29,7 @@ void WriteRows(const Workers& workers, const EmbeddingArgs& op, const Write& wri
              .group_starts = &op.group_starts},
       .terms = {.dtype = op.values.dtype, .rows = op.values.data, .width = op.width},
       .rows_per_group = op.count};
-  if (!write(workers, job)) index.Check();
+  if (!write(workers, job)) index.Check(workers);
 }
 
 }  // namespace
@@ -57,7 +57,7 @@ void Embedding(const HostCall& call) {
       begin += count;
     }
   });
-  if (!all_valid) index.Check();
+  if (!all_valid) index.Check(call.workers());
 }
 
 void IndexAdd(const HostCall& call) {

@@ -52,26 +52,40 @@ class HostFeatures {
     }
   }
 
-  // Calls body(block, its input, its bags) for each block, and raises for a bad id if one returns
+  // Calls body(block, its input, its bags) for each block, and looks for a bad id where it returns
   // false. Each thread has its own copy of `body`. An id or a bag costs about `item_bytes`.
   template <typename Body>
   void ForBlocks(int64_t item_bytes, const Body& body) const {
     std::atomic<bool> all_valid = true;
     const int64_t count = blocks_.size();
-    ParallelFor(
-        call_.workers(), count, GrainFor(work_ * item_bytes / (count + 1)),
-        [&](int64_t i, int64_t end) {
-          Body own = body;
-          BagRun::Bag bags[kMostBlockBags];
-          for (; i < end; ++i) {
-            const Block& block = blocks_[i];
-            const FeatureArg& feature = features_[block.feature];
-            Describe(block, bags);
-            if (!own(block, InputOf(feature), std::span(bags, block.bags)) && feature.raises)
-              all_valid = false;
-          }
-        });
-    if (!all_valid) ThrowForBadId();
+    ParallelFor(call_.workers(), count, GrainFor(work_ * item_bytes / (count + 1)),
+                [&](int64_t i, int64_t end) {
+                  Body own = body;
+                  BagRun::Bag bags[kMostBlockBags];
+                  for (; i < end; ++i) {
+                    const Block& block = blocks_[i];
+                    const FeatureArg& feature = features_[block.feature];
+                    Describe(block, bags);
+                    if (!own(block, InputOf(feature), std::span(bags, block.bags)) &&
+                        FirstBadIn(feature, bags[0].begin, bags[block.bags - 1].end) >= 0)
+                      all_valid = false;
+                  }
+                });
+    if (!all_valid) CheckIds();
+  }
+
+  // Throws for the first bad id.
+  void CheckIds() const {
+    for (const FeatureArg& feature : features_) {
+      for (int64_t list = 0; list < feature.lists; ++list) {
+        const int64_t begin = list * feature.length;
+        if (const int64_t k = FirstBadIn(feature, begin, begin + UsedLength(feature, list));
+            k >= 0) {
+          ThrowOutOfRange(feature.ids, k, Place(&feature - features_.data(), feature.ids, k),
+                          feature.rows);
+        }
+      }
+    }
   }
 
  private:
@@ -95,7 +109,7 @@ class HostFeatures {
                            : feature.length;
   }
 
-  // Or -1.
+  // The position of the first offset that is out of place, or -1.
   static int64_t FirstBadOffset(const FeatureArg& feature) {
     if (!feature.offsets) return -1;
     return IdsOf(*feature.offsets).Visit([&](const auto* offsets) {
@@ -131,16 +145,11 @@ class HostFeatures {
     return DescribePosition(buffer, position, 0) + OfFeature(call_.Text("features"), feature);
   }
 
-  void ThrowForBadId() const {
-    for (const FeatureArg& feature : features_) {
-      for (int64_t list = 0; feature.raises && list < feature.lists; ++list) {
-        for (int64_t k = list * feature.length, end = k + UsedLength(feature, list); k < end; ++k) {
-          if (InRange(IdsOf(feature.ids)[k], feature.rows)) continue;
-          ThrowOutOfRange(feature.ids, k, Place(&feature - features_.data(), feature.ids, k),
-                          feature.rows);
-        }
-      }
-    }
+  // The position of the first id in [begin, end) that is an error, or -1.
+  static int64_t FirstBadIn(const FeatureArg& feature, int64_t begin, int64_t end) {
+    const int64_t at = FirstBadId(IdsOf(feature.ids), feature.ids.dtype, begin, end, feature.rows,
+                                  feature.out_of_range);
+    return at < end ? at : -1;
   }
 
   const HostCall& call_;
@@ -254,6 +263,12 @@ void PoolFeatures(const HostCall& call) {
     row_bytes = std::max(row_bytes, source.width * SizeOf(source.dtype));
   for (const Buffer& result : op.results) PrepareResult(result);
   features.ForBlocks(row_bytes, BlockPooler(op));
+}
+
+void CheckFeatures(const HostCall& call) {
+  const std::vector<FeatureArg> features = FeaturesOf(call);
+  HostFeatures(call, features).CheckIds();
+  After(call);
 }
 
 void FeatureTerms(const HostCall& call) {

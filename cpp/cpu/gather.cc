@@ -259,7 +259,7 @@ void WriteElements(const Workers& workers, const GatherArgs& op) {
     Initialize(workers, op.table, op.initial);
     if (op.values.size() != 0) index.Check();
   } else if (!ScatterInto(workers, op, index.ids())) {
-    index.Check();
+    index.Check(workers);
   }
 }
 
@@ -280,7 +280,7 @@ void Gather(const HostCall& call) {
   if (walk.gains_from_packing(size)) options.staging_bytes = walk.tile_cells() * size;
   options.initial = op.table.data;
   options.stream = PrepareResult(op.values);
-  if (!walk.Run(call.workers(), ActiveKernels().gather, options)) index.Check();
+  if (!walk.Run(call.workers(), ActiveKernels().gather, options)) index.Check(call.workers());
 }
 
 void ScatterAdd(const HostCall& call) {

@@ -25,6 +25,7 @@ void EmbeddingBagBackward(const HostCall& call);
 void EmbeddingBagDots(const HostCall& call);
 void PoolFeatures(const HostCall& call);
 void FeatureTerms(const HostCall& call);
+void CheckFeatures(const HostCall& call);
 void FindKeys(const HostCall& call);
 void InsertKeys(const HostCall& call);
 void TopK(const HostCall& call);
@@ -57,6 +58,7 @@ inline constexpr NamedHandler kHandlers[] = {
     {"embedding_bag_dots", EmbeddingBagDots},
     {"pool_features", PoolFeatures},
     {"feature_terms", FeatureTerms},
+    {"check_features", CheckFeatures},
     {"find_keys", FindKeys},
     {"insert_keys", InsertKeys},
     {"top_k", TopK},

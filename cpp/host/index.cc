@@ -1,6 +1,7 @@
 #include "host/index.h"
 
 #include <algorithm>
+#include <atomic>
 #include <limits>
 
 namespace jax_aclnn {
@@ -61,23 +62,40 @@ Index::Index(const IndexArg& arg) : arg_(arg), ids_(IdsOf(arg.buffer)) {
   }
 }
 
-// In this loop, which is vectorised, the top bit is set by an id below 0 or above the last.
-bool AllInRange(Ids ids, int64_t count, int64_t bound) {
+// In this loop, which is vectorised, the top bit is set by an id below the least or above the last.
+bool AllInRange(Ids ids, int64_t count, int64_t bound, int least) {
   return ids.Visit([=]<typename Id>(const Id* typed) {
     using Bits = std::make_unsigned_t<Id>;
-    const Bits last = std::min<int64_t>(bound - 1, std::numeric_limits<Id>::max());
+    const Bits first = least,
+               last = std::min<int64_t>(bound - 1, std::numeric_limits<Id>::max() + least);
     Bits signs = 0;
-    for (int64_t k = 0; k < count; ++k) signs |= typed[k] | (last - typed[k]);
+    for (int64_t k = 0; k < count; ++k) signs |= (typed[k] - first) | (last - typed[k]);
     return static_cast<Id>(signs) >= 0;
   });
 }
 
-void Index::Check(int64_t begin, int64_t end) const {
-  if (!arg_.raises) return;
-  const int64_t position = ids_.Visit([&](const auto* ids) {
-    const auto is_bad = [bound = arg_.bound](int64_t id) { return !InRange(id, bound); };
-    return std::find_if(ids + begin, ids + end, is_bad) - ids;
+int64_t FirstBadId(Ids ids, Dtype dtype, int64_t begin, int64_t end, int64_t bound,
+                   OutOfRange mode) {
+  const bool is_signed = dtype == Dtype::kInt32 || dtype == Dtype::kInt64;
+  const int least = mode == OutOfRange::kPad && is_signed ? -1 : 0;
+  if (mode == OutOfRange::kIgnore || AllInRange(ids + begin, end - begin, bound, least)) return end;
+  while (begin < end && least <= ids[begin] && ids[begin] < bound) ++begin;
+  return begin;
+}
+
+void Index::Check(const Workers& workers) const {
+  if (arg_.out_of_range == OutOfRange::kIgnore) return;
+  std::atomic<bool> all_valid = true;
+  ParallelFor(workers, arg_.buffer.size(), GrainFor(1), [&](int64_t begin, int64_t end) {
+    if (FirstBadId(ids_, arg_.buffer.dtype, begin, end, arg_.bound, arg_.out_of_range) < end)
+      all_valid = false;
   });
+  if (!all_valid) Check(0, arg_.buffer.size());
+}
+
+void Index::Check(int64_t begin, int64_t end) const {
+  const int64_t position =
+      FirstBadId(ids_, arg_.buffer.dtype, begin, end, arg_.bound, arg_.out_of_range);
   if (position == end) return;
   ThrowOutOfRange(arg_.buffer, position, DescribePosition(arg_.buffer, position, arg_.hidden_axes),
                   arg_.bound);

@@ -6,13 +6,19 @@
 
 #include "args/common.h"
 #include "host/ids.h"
+#include "host/parallel.h"
 
 namespace jax_aclnn {
 
 // Views 32- or 64-bit integers as signed, which keeps unsigned ids that are too large out of range.
 Ids IdsOf(const Buffer& buffer);
 
-bool AllInRange(Ids ids, int64_t count, int64_t bound);
+// Whether they all lie in [least, bound), where `least` is 0 or -1.
+bool AllInRange(Ids ids, int64_t count, int64_t bound, int least = 0);
+
+// The position of the first id in [begin, end) that is an error in that mode, or else `end`.
+int64_t FirstBadId(Ids ids, Dtype dtype, int64_t begin, int64_t end, int64_t bound,
+                   OutOfRange mode);
 
 // "2" for one axis, and "(0, 2)" for several.
 std::string DescribeCoordinates(const std::vector<int64_t>& coordinates);
@@ -34,15 +40,14 @@ class Index {
   Index(const Index&) = delete;
 
   Ids ids() const { return ids_; }
-  bool raises() const { return arg_.raises; }
 
   bool AllInRange(int64_t begin, int64_t end) const {
     return jax_aclnn::AllInRange(ids_ + begin, end - begin, arg_.bound);
   }
 
-  // Under "raise", throws for the first bad id. Kernels skip bad ids and report that they met one,
-  // so their handlers need this second pass only then.
-  void Check() const { Check(0, arg_.buffer.size()); }
+  // Throws for the first id that is an error. Kernels skip ids out of range and report that they
+  // met one, so their handlers need this second pass only then.
+  void Check(const Workers& workers = CallingThread()) const;
   void Check(int64_t begin, int64_t end) const;
 
  private:

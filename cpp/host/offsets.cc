@@ -27,7 +27,7 @@ BagOffsets::BagOffsets(const Workers& workers, const BagArgs& op)
 }
 
 void BagOffsets::CheckIds(const Index& index) const {
-  if (!index.raises()) return;
+  if (!offsets_.data) return index.Check();
   for (int64_t list = 0; list < lists_; ++list) index.Check(Start(list, 0), Start(list, bags_));
 }
 

@@ -8,7 +8,7 @@ import jax
 from jax_aclnn._backends.ascend import Ascend
 from jax_aclnn._backends.cpu import CPU_UNLESS_FUSIBLE, Cpu
 from jax_aclnn._backends.cuda import CUDA
-from jax_aclnn._backends.xla import XLA
+from jax_aclnn._backends.xla import XLA, XLA_CHECKED
 from jax_aclnn._core.backend import Backend, Target
 
 # To be turned on once docs/cuda.md's two commands have passed on a real GPU.
@@ -24,7 +24,7 @@ class _Auto(Backend):
         return CUDA if wants_cuda and not CUDA.obstacle() else CPU_UNLESS_FUSIBLE.on(target)
 
 
-BACKENDS = {each.name: each for each in (_Auto(), Cpu(), XLA, CUDA, Ascend())}
+BACKENDS = {each.name: each for each in (_Auto(), Cpu(), XLA, XLA_CHECKED, CUDA, Ascend())}
 
 
 def _checked(name: str, source: str) -> str:
@@ -42,10 +42,11 @@ _choice = jax.make_user_context(
 def backend(name: str) -> AbstractContextManager[None]:
     """Selects, within a `with` block and on this thread, what the operators are traced to.
 
-    - `"auto"`: the C++ kernels on the CPU platform and plain XLA on any other. `lerp` and `split`
-      go to XLA on the CPU too, unless they are large, because XLA can fuse them.
+    - `"auto"`: the C++ kernels on the CPU platform, and `"xla_checked"` on any other. On the CPU,
+      it also leaves to XLA the calls that gain more from fusing than from a kernel.
     - `"cpu"`: the C++ kernels for every op.
     - `"xla"`: portable StableHLO, for `jax.export`. It cannot raise for a bad index.
+    - `"xla_checked"`: the same, with a callback that raises for a bad index.
     - `"cuda"`: kernels for NVIDIA GPUs, and elsewhere what `"auto"` gives.
     - `"ascend"`: Huawei's aclnn operators.
 

@@ -10,12 +10,13 @@ from jax import Array
 
 from jax_aclnn._backends.cpu import CPU_UNLESS_FUSIBLE
 from jax_aclnn._backends.extension import HANDLERS, native
+from jax_aclnn._backends.xla import XlaChecked
 from jax_aclnn._core.backend import Backend, Call, Target
 from jax_aclnn._core.dtypes import INEXACT, widened
 
 _SUFFIX = "_ascend"
 # These only check, order or pack, so the host runs them without a warning.
-_ON_HOST = ("check_index", "report", "after", "quantize")
+_ON_HOST = ("check_index", "check_features", "report", "after", "quantize")
 # These take their portable forms, whose sums are aclnn's.
 _COMPOSED = ("embedding_bag_backward", "pool_features", "feature_terms")
 _ONLY_FLOAT32 = ("lerp", "lerp_inplace", "embedding_bag")
@@ -40,12 +41,19 @@ class _OffPlatform(Backend):
             _warn_once(call.op, _dtype_of(call), "plain XLA", reason)
 
 
+class _CheckedOffPlatform(_OffPlatform, XlaChecked):
+    """On a GPU or a TPU, it raises as "auto" does there."""
+
+
 class Ascend(_OffPlatform):
     raises = True
+    marks = False
     orders_reads = True
 
     def on(self, target: Target) -> Backend:
-        return self if target.platform == "cpu" and not target.symbolic else _OFF_PLATFORM
+        if target.platform == "cpu" and not target.symbolic:
+            return self
+        return _CHECKED_OFF_PLATFORM if target.runs_here else _OFF_PLATFORM
 
     def supports(self, call: Call) -> bool:
         return call.handler in HANDLERS and call.handler not in _COMPOSED
@@ -65,7 +73,7 @@ class Ascend(_OffPlatform):
             return {"ascend": {"status": "unavailable", "why": str(error)}}
 
 
-_OFF_PLATFORM = _OffPlatform()
+_OFF_PLATFORM, _CHECKED_OFF_PLATFORM = _OffPlatform(), _CheckedOffPlatform()
 
 
 def _dtype_of(call: Call) -> str:

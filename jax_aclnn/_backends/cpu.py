@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from jax_aclnn._backends.extension import HANDLERS, native
-from jax_aclnn._backends.xla import XLA
+from jax_aclnn._backends.xla import XLA, XLA_CHECKED
 from jax_aclnn._core.backend import Backend, Call, Target
 from jax_aclnn._core.partition import Result
 
@@ -15,10 +15,11 @@ from jax_aclnn._core.partition import Result
 class Cpu(Backend):
     name = "cpu"
     raises = True
+    marks = False
     orders_reads = True
 
     def on(self, target: Target) -> Backend:
-        return self if target.platform == "cpu" else XLA
+        return self if target.platform == "cpu" else XLA_CHECKED.on(target)
 
     def supports(self, call: Call) -> bool:
         return call.handler in HANDLERS

@@ -15,7 +15,9 @@ from jax_aclnn._core.dtypes import INEXACT, INTEGERS, VALUES, exceeds, widened
 
 # An array of JAX or NumPy, a Python scalar, or nested lists of those.
 ArrayInput = Any
-OutOfRange = Literal["raise", "ignore", "wrap"]
+OutOfRange = Literal["raise", "pad", "ignore", "wrap"]
+# Whether an id that is out of range is an error. With "pad", all are but -1.
+Raises = bool | Literal["pad"]
 
 _MODES = get_args(OutOfRange)
 # Where JAX has the choice, True inlines only while lowering, which loses the caller's name stack.
@@ -58,19 +60,26 @@ def check_dtype(op: str, name: str, x: Array, allowed: tuple[np.dtype, ...] = VA
 
 
 def _plain(op: str, name: str, x: ArrayInput) -> ArrayInput:
-    """`x` without the wrappers that a conversion would misread: references and masks."""
+    """`x` without the wrappers that a conversion would misread: references, boxes and masks."""
 
     def unwrap(leaf: Any) -> Any:
         if isinstance(leaf, jax.Ref):
             return leaf[...]
+        if _is_boxed(leaf):
+            return unwrap(leaf.__jax_array__())
         if np.ma.is_masked(leaf):
             raise ValueError(
                 f"{op}: {name} has masked entries, which JAX would read like any other. "
-                'Use .filled(); for ids, .filled(-1) with out_of_range="ignore".'
+                'Use .filled(); for ids, .filled(-1) with out_of_range="pad".'
             )
         return leaf.data if isinstance(leaf, np.ma.MaskedArray) else leaf
 
-    return jax.tree.map(unwrap, x) if isinstance(x, list | tuple) else unwrap(x)
+    return jax.tree.map(unwrap, x, is_leaf=_is_boxed) if isinstance(x, list | tuple) else unwrap(x)
+
+
+def _is_boxed(x: ArrayInput) -> bool:
+    """Whether `x` stands for an array, as an `nnx.Param` does."""
+    return hasattr(type(x), "__jax_array__") and not isinstance(x, Array)
 
 
 def _is_foreign(x: ArrayInput) -> bool:
@@ -107,7 +116,7 @@ def as_array(op: str, name: str, x: ArrayInput, dtype: Any = None) -> Array:
     if array.dtype.kind in "iu" and not _has_x64():
         for leaf in jax.tree.leaves(x):
             # JAX itself refuses a Python int that is too large.
-            if not (isinstance(leaf, Array | int) or hasattr(leaf, "__jax_array__")):
+            if not isinstance(leaf, Array | int):
                 host = np.asarray(leaf)
                 if not _fits(host):
                     raise _truncation(op, name, host, "Convert the values in NumPy first")
@@ -149,7 +158,7 @@ def adapts(x: ArrayInput) -> bool:
     """Whether `x` takes its dtype from the operands beside it."""
     if isinstance(x, list | tuple | range):
         return True
-    return type(x) in (bool, int, float, complex) or getattr(x, "weak_type", False)
+    return type(x) in (bool, int, float, complex) or (isinstance(x, Array) and x.weak_type)
 
 
 def _natural_dtype(op: str, name: str, x: ArrayInput) -> np.dtype:
@@ -218,9 +227,7 @@ def as_indices(op: str, name: str, ids: ArrayInput, mode: str = "raise", bound: 
     if isinstance(ids, Array):
         return ids
     ids = _plain(op, name, ids)
-    if hasattr(ids, "__jax_array__") or any(
-        isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(ids)
-    ):
+    if isinstance(ids, Array) or any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(ids)):
         return as_array(op, name, ids)
     return _converted(op, name, _fitted(op, name, ids, mode, bound))
 
@@ -234,7 +241,8 @@ def as_host_indices(op: str, name: str, ids: ArrayInput, mode: str, bound: int) 
 def _fitted(op: str, name: str, ids: ArrayInput, mode: str, bound: int) -> np.ndarray:
     host = ids_on_host(op, name, ids)
     if not _fits(host):
-        if host.dtype.kind != "u" or mode == "raise" or not 0 < bound <= _limits(host).max:
+        is_checked = mode in ("raise", "pad")
+        if host.dtype.kind != "u" or is_checked or not 0 < bound <= _limits(host).max:
             raise _truncation(op, name, host, "Reduce the ids in NumPy first")
         host = host % bound if mode == "wrap" else np.minimum(host, bound)
     return host
@@ -261,7 +269,7 @@ def _read_as_integers(op: str, name: str, items: np.ndarray, host: np.ndarray) -
         elif np.ndim(item):
             fault = f"a list at position {i}. Make a batch of lists with ja.Ragged.from_lists"
         elif not isinstance(item, numbers.Number | np.generic) or item != item:
-            fault = f'a null at position {i}. Fill nulls with -1, and pass out_of_range="ignore"'
+            fault = f'a null at position {i}. Fill nulls with -1, and pass out_of_range="pad"'
         else:
             continue
         raise TypeError(f"{op}: {name} must be integers, but hold {fault}.")
@@ -291,13 +299,13 @@ def as_kernel_integers(op: str, name: str, ids: Array) -> Array:
     return ids.astype("int32") if ids.dtype.itemsize < 4 else ids
 
 
-def prepare_ids(op: str, name: str, ids: Array, mode: str, bound: int) -> tuple[Array, bool]:
+def prepare_ids(op: str, name: str, ids: Array, mode: str, bound: int) -> tuple[Array, Raises]:
     """Ids of 32 or 64 bits, and whether a bad one is an error. Wrapped ids need no check."""
     ids = as_kernel_integers(op, name, ids)
     if exceeds(bound, ids.dtype) and _has_x64():
         ids = ids.astype("int64")
     if mode != "wrap" or bound == 0:
-        return ids, mode != "ignore"
+        return ids, "pad" if mode == "pad" else mode != "ignore"
     if not exceeds(bound, ids.dtype):
         return ids % bound, False
     if exceeds(bound, "uint32"):

@@ -25,6 +25,13 @@ class Call:
     attributes: Mapping[str, int | str] = dataclasses.field(default_factory=dict)
     fusible: bool = False  # XLA does this as well by itself, and can then fuse it.
 
+    @property
+    def can_raise(self) -> bool:
+        """Whether its handler checks ids or offsets, or reports what another check has found."""
+        has_offsets = self.operands.get("offsets") is not None
+        reports = not self.attributes.keys().isdisjoint(["subject", "features"])
+        return has_offsets or reports or self.attributes.get("out_of_range", "ignore") != "ignore"
+
     def present(self) -> list[tuple[str, Array]]:
         return [(name, x) for name, value in self.operands.items() for x in jax.tree.leaves(value)]
 
@@ -69,6 +76,7 @@ class Target:
     platform: str
     exported: bool  # By jax.export, which refuses custom calls unless it is told to allow them.
     symbolic: bool  # The operands have symbolic sizes, as only an export can.
+    runs_here: bool  # This process can run it, so it may hold a callback.
 
 
 class Backend:
@@ -80,8 +88,10 @@ class Backend:
     name: ClassVar[str]
     # Whether it has the handler "report".
     raises: ClassVar[bool] = False
-    # If so, only "raise" checks anything, and does it apart from the kernels. If not, a back end
-    # that raises also has "check_index", and its kernels check their own ids.
+    # Whether a bad id leaves NaN or the like in the result, because it may go unreported.
+    marks: ClassVar[bool] = True
+    # If so, only "raise" and "pad" check anything, and do it apart from the kernels. If not, a back
+    # end that raises also has "check_index", and its kernels check their own ids.
     waits_to_raise: ClassVar[bool] = False
     # Whether it has the handler "after", with which reads of a table can precede its update.
     orders_reads: ClassVar[bool] = False

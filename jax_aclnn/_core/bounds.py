@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_aclnn._core import workarounds
+from jax_aclnn._core.arguments import Raises
 from jax_aclnn._core.arrays import with_trailing_axes
 from jax_aclnn._core.backend import Call
 from jax_aclnn._core.divergence import Flow, enclosing_control_flow
@@ -25,6 +26,17 @@ from jax_aclnn._core.site import Site
 
 def in_range(ids: Array, bound: int) -> Array:
     return ids >= 0 if exceeds(bound, ids.dtype) else (ids >= 0) & (ids < bound)
+
+
+def is_error(ids: Array, bound: int, raises: Raises) -> Array:
+    """For an op that raises, whether it does so for each id."""
+    outside = ~in_range(ids, bound)
+    return outside & (ids != -1) if raises == "pad" and ids.dtype.kind == "i" else outside
+
+
+def mode_of(raises: Raises) -> str:
+    """The attribute "out_of_range" of a handler."""
+    return "pad" if raises == "pad" else "raise" if raises else "ignore"
 
 
 def bad_offsets(offsets: Array, length: int | Array) -> Array:
@@ -87,7 +99,7 @@ class CheckParams(Params):
     subject: Literal["index", "offsets", "rows"]
     bound: int  # For "rows", the bits of a code.
     hidden_axes: int  # Leading axes from `vmap`. A position leaves out those of size 1.
-    raises: bool = True  # Whether the op that has these offsets raises for its ids.
+    raises: Raises = True  # For offsets, this is what the op that has them does about its ids.
     features: Features | None = None
     advice: str = ""  # For the error of an op that has no `out_of_range`.
 
@@ -114,7 +126,7 @@ class Check(Primitive[CheckOperands, CheckParams]):
         return self(batch.all_stacked(), p.but(hidden_axes=p.hidden_axes + 1)), 0
 
     def lower(self, site: Site, x: CheckOperands, p: CheckParams) -> Array:
-        if not site.backend.checks(asked_to_raise=p.raises) or x.ids.size == 0:
+        if not site.backend.checks(asked_to_raise=bool(p.raises)) or x.ids.size == 0:
             return x.ids
         if site.manual_axes:
             _require_uniform_flow(p)
@@ -125,11 +137,17 @@ class Check(Primitive[CheckOperands, CheckParams]):
         if p.subject == "offsets":
             return _report_first(site, bad_offsets(x.ids, p.bound), x.ids, p)
         if not site.one_device or site.backend.waits_to_raise:
-            return _report_first(site, ~in_range(x.ids, p.bound), x.ids, p)
-        attributes = p.attributes() | {"hidden_axes": p.hidden_axes} | {"out_of_range": "raise"}
-        # Not in place, or XLA would copy the ids for their other readers.
-        copy = Result("ids", x.ids.shape, x.ids.dtype, ())
-        return site.run(Call(self.name, p.op, {"ids": x.ids}, [copy], attributes))[0]
+            return _report_first(site, is_error(x.ids, p.bound, p.raises), x.ids, p)
+        own: dict[str, int | str] = {
+            "hidden_axes": p.hidden_axes,
+            "out_of_range": mode_of(p.raises),
+        }
+        zero = Result("zero", (), x.ids.dtype, ())
+        call = Call(self.name, p.op, {"ids": x.ids}, [zero], p.attributes() | own)
+        return x.ids + site.run(call)[0]
+
+    def checks(self, x: CheckOperands, p: CheckParams) -> list[Array]:
+        return [self(x, p)]
 
 
 check_p = Check()
@@ -206,11 +224,13 @@ def _report_first(site: Site, bad: Array, values: Array, p: CheckParams) -> Arra
     )
 
 
-def checked_ids(ids: Array, bound: int, hidden_axes: int, p: Params, advice: str = "") -> Array:
+def checked_ids(
+    ids: Array, bound: int, hidden_axes: int, p: Params, advice: str = "", *, raises: Raises = True
+) -> Array:
     own = CheckParams(
         op=p.op, backend=p.backend, subject="index", bound=bound, hidden_axes=hidden_axes
     )
-    return check_p(CheckOperands(ids), own.but(advice=advice))
+    return check_p(CheckOperands(ids), own.but(advice=advice, raises=raises))
 
 
 def checked_features(
@@ -228,7 +248,7 @@ def checked_features(
 
 
 def checked_offsets(
-    offsets: Array, length: int, hidden_axes: int, p: Params, *, raises: bool
+    offsets: Array, length: int, hidden_axes: int, p: Params, *, raises: Raises
 ) -> Array:
     own = CheckParams(
         op=p.op, backend=p.backend, subject="offsets", bound=length, hidden_axes=hidden_axes

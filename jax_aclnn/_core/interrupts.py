@@ -6,9 +6,28 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+# This is long enough for a caller to assign its results, and too short for a person to notice.
+_POSTPONED_SECONDS = 0.05
+
+_postponed: list[threading.Timer] = []
+
 
 def interrupt_now() -> None:
-    signal.raise_signal(signal.SIGINT)
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+
+def postpone() -> None:
+    """Repeats Ctrl-C in a moment, or sooner if someone calls `deliver_postponed`."""
+    timer = threading.Timer(_POSTPONED_SECONDS, deliver_postponed)
+    _postponed.append(timer)
+    timer.start()
+
+
+def deliver_postponed() -> None:
+    if _postponed:
+        with contextlib.suppress(IndexError):  # The timer may have been quicker.
+            _postponed.pop().cancel()
+            interrupt_now()
 
 
 @contextlib.contextmanager

@@ -19,13 +19,16 @@ if TYPE_CHECKING:
 
 def lower(op: "Primitive[X, P]", site: Site, x: "X", p: "P") -> "Results":
     """Checks ids in the one way that the site allows, and goes on to `shard`."""
-    if not site.backend.checks(asked_to_raise=op.ignoring(p) != p):
+    if site.backend.checks(asked_to_raise=op.ignoring(p) != p):
+        is_whole = site.one_device and not site.explicit_axes
+        if is_whole and not site.backend.waits_to_raise and site.supports(op.call(x, p)):
+            return dispatch(site, op, x, p)  # The kernel checks each id as it reads it.
+        result = shard(op, site, op.checked(x, p), op.ignoring(p))
+        if not site.backend.marks:
+            return result
+    else:
         result = shard(op, site, x, op.ignoring(p))
-        return jax.tree.map(shard_as, op.marked(result, x, p.but(backend=site.backend)), result)
-    is_whole = site.one_device and not site.explicit_axes
-    if is_whole and not site.backend.waits_to_raise and site.supports(op.call(x, p)):
-        return dispatch(site, op, x, p)  # The kernel checks each id as it reads it.
-    return shard(op, site, op.checked(x, p), op.ignoring(p))
+    return jax.tree.map(shard_as, op.marked(result, x, p.but(backend=site.backend)), result)
 
 
 def shard(op: "Primitive[X, P]", site: Site, x: "X", p: "P") -> "Results":
@@ -62,7 +65,9 @@ def rule(
     symbolic = any(not isinstance(getattr(kind, "size", 0), int) for kind in ctx.avals_in)
     platforms = ctx.platforms or ctx.module_context.platforms
     exported = ctx.module_context.lowering_parameters.for_export
-    backends = {name: params.backend.on(Target(name, exported, symbolic)) for name in platforms}
+    runs_here = not exported and ctx.module_context.get_backend(optional=True) is not None
+    targets = {name: Target(name, exported, symbolic, runs_here) for name in platforms}
+    backends = {name: params.backend.on(target) for name, target in targets.items()}
 
     def on(backend: Backend, *arrays: Array) -> list[Array]:
         site = Site.of(ctx, backend, dict(zip(names, values, strict=True)))

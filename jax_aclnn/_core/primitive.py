@@ -130,6 +130,7 @@ class Primitive(Generic[X, P]):
 
     def __init__(self) -> None:
         self.primitive = primitive = core.Primitive(TARGET_PREFIX + self.name)
+        _OURS[primitive] = self
         primitive.multiple_results = self.multiple_results
         primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
         primitive.def_abstract_eval(self._abstract_eval)
@@ -185,6 +186,11 @@ class Primitive(Generic[X, P]):
     def checked(self, x: X, p: P) -> X:
         """The operands, after checks of their values that all the devices agree on."""
         return x
+
+    def checks(self, x: X, p: P) -> list[Array]:
+        """For `ja.guard`: arrays that cost little, and that cannot be had without those checks."""
+        pairs = zip(x.flatten()[1], self.checked(x, p).flatten()[1], strict=True)
+        return [checked for given, checked in pairs if checked is not given]
 
     def ignoring(self, p: P) -> P:
         """The parameters for ids that have been checked, or that cannot be."""
@@ -259,3 +265,11 @@ class Primitive(Generic[X, P]):
             with mesh_in_context(mesh_of(arrays)):
                 result, dim = self.batch(batch, x, params)
         return result, [dim] * len(result) if self.multiple_results else dim
+
+
+_OURS: dict[core.Primitive, Primitive[Any, Any]] = {}
+
+
+def primitive_of(eqn: core.JaxprEqn) -> Primitive[Any, Any] | None:
+    """The primitive of an equation, if it is one of ours."""
+    return _OURS.get(eqn.primitive)

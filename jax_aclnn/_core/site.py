@@ -62,10 +62,7 @@ class Site:
 
     def run(self, call: Call) -> list[Array]:
         """Calls a handler. If it can raise for an id or an offset, its error names the scope."""
-        can_raise = call.attributes.get("out_of_range") == "raise" or {"subject", "features"} & set(
-            call.attributes
-        )
-        if self.scope and (can_raise or call.operands.get("offsets") is not None):
+        if self.scope and call.can_raise:
             call = dataclasses.replace(call, attributes={**call.attributes, "scope": self.scope})
         return self.backend.run(call)
 

@@ -21,7 +21,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_aclnn._core.arrays import resharded, spec_of, zeros_like
-from jax_aclnn._core.bounds import bad_offsets, checked_offsets, fill_where
+from jax_aclnn._core.bounds import bad_offsets, checked_offsets, fill_where, is_error
 from jax_aclnn._core.dtypes import widened
 from jax_aclnn._core.partition import INDEXED, Labels, Plan, Result, Signature, labels
 from jax_aclnn._core.primitive import Batch, Dispatch, Primitive, Tangents
@@ -189,9 +189,10 @@ class EmbeddingBag(OnBags[Bags]):
 
         if x.offsets is not None and not p.runs:
             result = fill(bad_offsets(x.offsets, x.ids.shape[-1]).any(-1))
-        if p.raises or (p.marks_bad_id and not p.backend.raises):
+        if p.raises or (p.marks_bad_id and p.backend.marks):
             bags = membership(x, p)
-            bad = bags.bad if p.raises else x.ids == BAD_ID
+            is_bad = is_error(x.ids, x.table.shape[p.axis], p.raises)
+            bad = bags.in_a_bag & is_bad if p.raises else x.ids == BAD_ID
             result = fill(bags.reduce("sum", bad.astype("int32"), 0) > 0)
         return result
 

@@ -17,7 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_aclnn._core.bounds import checked_ids, fill_where, in_range, skipping
+from jax_aclnn._core.arguments import Raises
+from jax_aclnn._core.bounds import checked_ids, fill_where, in_range, is_error, mode_of, skipping
 from jax_aclnn._core.dtypes import widened
 from jax_aclnn._core.partition import Labels, Result, Signature, labels
 from jax_aclnn._core.primitive import Batch, Operands, Params, Primitive, Tangents
@@ -43,7 +44,7 @@ class Edges(Operands):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EdgeParams(Params):
     bound: int
-    raises: bool
+    raises: Raises
     reduce: Literal["sum", "max", "min"] = "sum"
     counts_ties: bool = False  # A second result then has how many edges tie for each cell.
     reversed: bool = False
@@ -55,7 +56,7 @@ class EdgeParams(Params):
             "bound": self.bound,
             "reduce": self.reduce,
             "reversed": int(self.reversed),
-            "out_of_range": "raise" if self.raises else "ignore",
+            "out_of_range": mode_of(self.raises),
         }
 
     def for_rows(self) -> RowParams:
@@ -124,8 +125,8 @@ class OnEdges(Primitive[Edges, EdgeParams]):
         if not p.raises:
             return x
         return x.but(
-            senders=checked_ids(x.senders, x.rows.shape[p.axis], p.axis, p),
-            receivers=checked_ids(x.receivers, p.bound, p.axis, p),
+            senders=checked_ids(x.senders, x.rows.shape[p.axis], p.axis, p, raises=p.raises),
+            receivers=checked_ids(x.receivers, p.bound, p.axis, p, raises=p.raises),
         )
 
     def ignoring(self, p: EdgeParams) -> EdgeParams:
@@ -184,7 +185,7 @@ class EdgeReduce(OnEdges):
     def marked(self, result: list[Array], x: Edges, p: EdgeParams) -> list[Array]:
         if not p.raises or p.reversed:
             return result
-        bad = (~in_range(x.senders, x.rows.shape[p.axis])).astype("int32")
+        bad = is_error(x.senders, x.rows.shape[p.axis], p.raises).astype("int32")
         zeros = jnp.zeros((*bad.shape[: p.axis], p.bound), "int32")
         counts = index_add_p(Write(zeros, x.receivers, bad), p.for_rows())
         return [fill_where(counts > 0, result[0]), *result[1:]]

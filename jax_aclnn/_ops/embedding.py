@@ -30,13 +30,13 @@ def embedding(
         indices: Integers of any shape.
         padding_idx: A row whose derivative is zero. It is read like any other. May be negative.
         out_of_range: For an index outside `[0, n)`: `"raise"` an error, `"ignore"` it and read
-            zeros, or `"wrap"` it modulo `n`.
+            zeros, or `"wrap"` it modulo `n`. `"pad"` ignores -1, and raises for any other.
 
     Returns:
         An array of shape `indices.shape + weight.shape[1:]`.
 
     >>> table = jnp.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
-    >>> ja.embedding(table, [2, 0, -1], out_of_range="ignore").tolist()
+    >>> ja.embedding(table, [2, 0, -1], out_of_range="pad").tolist()
     [[5.0, 6.0], [1.0, 2.0], [0.0, 0.0]]
     """
     if isinstance(weight, QuantizedTable):
@@ -118,7 +118,7 @@ def index_add(
         index: 1-D integers.
         source: Like `x`, but with `len(index)` slices along `dim`.
         alpha: A scalar factor.
-        out_of_range: For a bad index: `"raise"`, `"ignore"` its slice, or `"wrap"` it.
+        out_of_range: As in `embedding`. The slice of a skipped index is dropped.
 
     >>> ja.index_add(jnp.zeros((2, 2)), 0, [1, 1], [[1, 2], [3, 4]]).tolist()
     [[0.0, 0.0], [4.0, 6.0]]
@@ -142,7 +142,7 @@ def index_select(
         x: The array to read.
         dim: The axis that `index` points into.
         index: 1-D integers.
-        out_of_range: For a bad index: `"raise"`, `"ignore"` it and read zeros, or `"wrap"` it.
+        out_of_range: As in `embedding`.
 
     >>> ja.index_select([[1, 2, 3], [4, 5, 6]], 1, [2, 0]).tolist()
     [[3, 1], [6, 4]]

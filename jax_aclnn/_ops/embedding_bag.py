@@ -49,7 +49,7 @@ def embedding_bag(
             table's dtype, or float32 for a half table.
         include_last_offset: The last offset only ends the last bag. Ids after it are never read.
         padding_idx: An id to skip. May be negative.
-        out_of_range: For an id outside `[0, n)`: `"raise"`, `"ignore"` it, or `"wrap"` it.
+        out_of_range: As in `embedding`.
 
     Returns:
         A row for each bag.

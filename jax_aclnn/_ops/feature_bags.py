@@ -52,6 +52,12 @@ class Given(NamedTuple):
     weights: Array | None
 
     @property
+    def out_of_range(self) -> str:
+        """That of its slot, but no unsigned id is padding."""
+        is_moot = self.slot.out_of_range == "pad" and self.ids.dtype.kind == "u"
+        return "raise" if is_moot else self.slot.out_of_range
+
+    @property
     def bag_shape(self) -> tuple[int, ...]:
         """The axes of its result, without the width."""
         if self.slot.mode is None:
@@ -144,7 +150,7 @@ class FeatureBags:
         features = Features(
             tuple(x.slot.name for x, _ in own), lengths, tuple(o.shape for _, o in own)
         )
-        raises = any(x.slot.out_of_range == "raise" for x, _ in own)
+        raises = any(x.slot.out_of_range in ("raise", "pad") for x, _ in own)
         offsets = checked_features("offsets", offsets, bad, features, self._p, raises=raises)
         return offsets.astype("int32"), bad.any(1, keepdims=True)
 
@@ -169,15 +175,15 @@ class FeatureBags:
             in_a_bag = (
                 _within(self._sizes) < self._take(offsets, _per_item(last, self._sizes)) + dense
             )
-        modes = [x.slot.out_of_range for x in self._given]
-        wraps, raises = (
-            _per_item(np.equal(modes, m), self._sizes, bool) for m in ("wrap", "raise")
+        modes = [x.out_of_range for x in self._given]
+        wraps, raises, pads = (
+            _per_item(np.equal(modes, m), self._sizes, bool) for m in ("wrap", "raise", "pad")
         )
         if "wrap" in modes:
             ids = jnp.where(wraps, ids % rows, ids)
         valid = (ids >= 0) & (ids < rows)
-        bad = ~valid & in_a_bag & raises
-        if "raise" in modes:
+        bad = ~valid & in_a_bag & (raises | (pads & (ids != -1)))
+        if "raise" in modes or "pad" in modes:
             names, bounds = zip(*((x.slot.name, x.slot.rows) for x in self._given), strict=True)
             features = Features(names, bounds, tuple(x.ids.shape for x in self._given))
             ids = checked_features("index", ids, bad, features, self._p)

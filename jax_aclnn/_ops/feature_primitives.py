@@ -140,6 +140,10 @@ class OnFeatures(Primitive[FeatureArrays, Any]):
         mapped = jax.vmap(lambda named: self.portable(x.from_names(named), p), (dict(batch.dims),))
         return mapped(x.by_name()), 0
 
+    def checks(self, x: FeatureArrays, p: Any) -> list[Array]:
+        own = FeatureParams(op=p.op, backend=p.backend, slots=p.slots)
+        return check_features_p(x.but(tables=(), pooled=()), own)
+
     def lower(self, site: Site, x: FeatureArrays, p: Any) -> list[Array]:
         if site.one_device and site.supports(call := self.call(x, p)):
             return site.run(call)
@@ -291,8 +295,20 @@ class FeatureTerms(OnFeatures):
         return [jnp.where(ids < 0, p.bound, ids), *(each for each in others if each is not None)]
 
 
-pool_features_p, features_backward_p, feature_terms_p = (
-    PoolFeatures(),
-    FeaturesBackward(),
-    FeatureTerms(),
-)
+class CheckFeatures(OnFeatures):
+    """Raises what reading the features would raise, and reads no table."""
+
+    name = "check_features"
+
+    def results(self, x: FeatureArrays, p: FeatureParams) -> list[Result]:
+        return [_result("zero", (), np.dtype("int32"))]
+
+    def portable(self, x: FeatureArrays, p: FeatureParams) -> list[Array]:
+        bound = max(slot.first_row + slot.rows for slot in p.slots)
+        given = [each._replace(weights=None) for each in x.given(p.slots)]
+        bags = FeatureBags(given, bound, np.dtype("float32"), p)
+        return [(bags.ids.min(initial=0) + bags.offsets.min(initial=0)).astype("int32")]
+
+
+pool_features_p, features_backward_p = PoolFeatures(), FeaturesBackward()
+feature_terms_p, check_features_p = FeatureTerms(), CheckFeatures()

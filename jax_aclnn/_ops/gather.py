@@ -21,7 +21,7 @@ def gather(
         dim: The axis that `index` points into.
         index: Integers, of the rank of `x`. On any other axis it may be smaller than `x`, which
             crops `x`: it never broadcasts.
-        out_of_range: For a bad index: `"raise"`, `"ignore"` it and read zero, or `"wrap"` it.
+        out_of_range: As in `embedding`.
 
     Returns:
         An array of the shape of `index`.
@@ -54,7 +54,7 @@ def scatter_add(
         index: Integers, of the rank of `x`. It may be smaller than `src` on any axis, and than `x`
             on any but `dim`.
         src: The values to add, or a scalar.
-        out_of_range: For a bad index: `"raise"`, `"ignore"` its value, or `"wrap"` it.
+        out_of_range: As in `embedding`. The value of a skipped index is dropped.
 
     >>> ja.scatter_add(jnp.zeros(3), 0, [2, 0, 2], [1, 10, 100]).tolist()
     [10.0, 0.0, 101.0]

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_aclnn._backends import current_backend
-from jax_aclnn._core.arguments import as_kernel_integers
+from jax_aclnn._core.arguments import Raises, as_kernel_integers
 from jax_aclnn._core.arrays import replicated, zeros_like
 from jax_aclnn._core.backend import Call
-from jax_aclnn._core.bounds import checked_ids, fill_where, in_range
+from jax_aclnn._core.bounds import checked_ids, fill_where, in_range, is_error, mode_of
 from jax_aclnn._core.dtypes import exceeds, widened
 from jax_aclnn._core.partition import Plan
 from jax_aclnn._core.primitive import Dispatch, Operands, Params, Primitive, Results, Tangents
@@ -34,7 +34,7 @@ class Write(Read):
 class IndexParams(Params):
     axis: int  # The axis of the table that the ids point into.
     # Whether a bad id is an error, or is ignored. The public functions have already applied "wrap".
-    raises: bool
+    raises: Raises
     # The table that a sum adds to is known to be zero, so only its type is used. The kernel then
     # fills the result itself, and XLA never computes the zeros.
     from_zeros: bool = False
@@ -46,7 +46,7 @@ class IndexParams(Params):
         return self.axis
 
     def attributes(self) -> dict[str, int | str]:
-        return {"axis": self.axis, "out_of_range": "raise" if self.raises else "ignore"}
+        return {"axis": self.axis, "out_of_range": mode_of(self.raises)}
 
 
 X = TypeVar("X", bound=Read)
@@ -74,7 +74,8 @@ class Indexed(Primitive[X, P]):
     def checked(self, x: X, p: P) -> X:
         if not p.raises:
             return x
-        return x.but(ids=checked_ids(x.ids, x.table.shape[p.axis], p.hidden_axes, p))
+        bound = x.table.shape[p.axis]
+        return x.but(ids=checked_ids(x.ids, bound, p.hidden_axes, p, raises=p.raises))
 
     def ignoring(self, p: P) -> P:
         return p.but(raises=False)
@@ -104,7 +105,9 @@ def on_own_rows(plan: Plan, x: X, p: IndexParams) -> X:
 
 
 def mark_bad_reads(result: Array, x: Read, p: IndexParams) -> Array:
-    return fill_where(~in_range(x.ids, x.table.shape[p.axis]), result) if p.raises else result
+    if not p.raises:
+        return result
+    return fill_where(is_error(x.ids, x.table.shape[p.axis], p.raises), result)
 
 
 def add_jvp(op: Primitive[W, P], x: W, dx: Tangents, p: P) -> tuple[Array, Array]:
@@ -147,7 +150,7 @@ def checked_rows_or_none(op: str, ids: Array, bound: int) -> Array:
 
 def check_room(op: str, bound: int, ids: Array, p: IndexParams) -> None:
     """XLA drops a call whose result is empty, so no kernel would see that these ids are bad."""
-    if p.raises and bound == 0 and ids.size != 0:
+    if p.raises is True and bound == 0 and ids.size != 0:
         raise ValueError(
             f"{op}: every index is out of range for an axis of size 0. "
             'Pass out_of_range="ignore" to skip them.'

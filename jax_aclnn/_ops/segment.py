@@ -44,7 +44,7 @@ def segment_reduce(
         segment_ids: 1-D integers, in any order.
         num_segments: The number of rows in the result.
         reduce: `"sum"`, `"mean"`, `"max"` or `"min"`. A NaN wins, and ties share the gradient.
-        out_of_range: For a bad id: `"raise"`, `"ignore"` its row, or `"wrap"` it.
+        out_of_range: As in `embedding`. The row of a skipped id is left out.
 
     >>> ja.segment_reduce([1.0, 5.0, 5.0, 2.0], [0, 0, 0, 2], 3, "max").tolist()
     [5.0, 0.0, 2.0]
@@ -100,7 +100,7 @@ def aggregate(
         weights: Differentiable factors: `(edges,)`, or `(edges, heads)` for an `x` of
             `(nodes, heads, width)`. They have the dtype of `x`, or float32 for a half `x`.
         reduce: As in `segment_reduce`. A mean divides by the number of edges.
-        out_of_range: For a bad id at either end: `"raise"`, `"ignore"` the edge, or `"wrap"` it.
+        out_of_range: As in `embedding`. An edge with a skipped id at either end is left out.
 
     >>> ja.aggregate([[1, 2], [3, 4], [5, 6]], [0, 2, 1], [1, 1, 0], 3).tolist()
     [[3.0, 4.0], [6.0, 8.0], [0.0, 0.0]]
@@ -254,6 +254,6 @@ def _aggregate(
     edges = Edges(_in_heads(x, heads), sources.ids, segments.ids, weights)
     (pooled,) = edge_reduce_p(edges, segments.edge_params("sum" if kind == "mean" else kind))
     if kind == "mean":
-        counted = in_range(sources.ids, sources.count) if mode == "ignore" else None
+        counted = in_range(sources.ids, sources.count) if mode in ("pad", "ignore") else None
         pooled = segments.mean_of(pooled, counted)
     return _like_rows(pooled, x)

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jax_aclnn._core.arrays import shard_as, zero_rows
 from jax_aclnn._core.backend import Call
-from jax_aclnn._core.bounds import checked_ids, fill_where, in_range
+from jax_aclnn._core.bounds import checked_ids, fill_where, in_range, is_error
 from jax_aclnn._core.partition import Result, Signature, labels
 from jax_aclnn._core.primitive import Batch, Operands, Primitive, Tangents
 from jax_aclnn._core.site import Site
@@ -80,10 +80,15 @@ class SegmentSoftmax(Primitive[Logits, EdgeParams]):
             and site.supports(self.call(x, p))
         ):
             return super().lower(site, x, p)
+        shares = self.portable(self.checked(x, p), p)
+        if p.raises and site.backend.marks:
+            return fill_where(is_error(x.ids, p.bound, p.raises), shares)
+        return shares
+
+    def checked(self, x: Logits, p: EdgeParams) -> Logits:
         if not p.raises:
-            return self.portable(x, p)
-        shares = self.portable(x.but(ids=checked_ids(x.ids, p.bound, p.axis, p)), p)
-        return shares if site.backend.raises else fill_where(~in_range(x.ids, p.bound), shares)
+            return x
+        return x.but(ids=checked_ids(x.ids, p.bound, p.axis, p, raises=p.raises))
 
 
 softmax_p = SegmentSoftmax()

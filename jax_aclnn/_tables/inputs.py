@@ -1,16 +1,16 @@
 """Converts and checks the ids of each feature. Every error names the feature."""
 
-import collections
 import dataclasses
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import statistics
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
 import numpy as np
 from jax import Array
 
-from jax_aclnn._core import arguments
+from jax_aclnn._core import arguments, faults
 from jax_aclnn._core.arguments import ArrayInput
 from jax_aclnn._core.dtypes import widened
 from jax_aclnn._ops.embedding_bag import as_weights
@@ -37,7 +37,7 @@ class Input:
 
     @property
     def shards(self) -> int:
-        """Of a Ragged."""
+        """How many shards a Ragged has."""
         return math.prod(self.ids.shape[:-1])
 
 
@@ -73,11 +73,10 @@ def as_input(
         or ids.shape[:-1] != offsets.shape[:-1]
         or offsets.size == 0
     ):
+        hint = ". Hash or map its keys first" if ids.shape[offsets.ndim :] == (2,) else ""
         raise ValueError(
             f"{op}: {feature} must have 1-D ids and batch + 1 offsets, or a row of each for every "
-            f"shard, got shapes {ids.shape} and {offsets.shape}"
-            + ". Hash or map its keys first"
-            * (ids.shape[offsets.ndim :] == (2,))
+            f"shard, got shapes {ids.shape} and {offsets.shape}{hint}"
         )
     if given.weights is None:
         return Input(ids, offsets)
@@ -101,56 +100,51 @@ def check_batch(op: str, inputs: Mapping[str, Input]) -> None:
     """Blames a feature that differs from most of the dense ones, whose batch is plain to see."""
     ragged = {name: x for name, x in inputs.items() if x.offsets is not None}
     dense = {name: x for name, x in inputs.items() if name not in ragged}
-    for name, model in _odd_one({n: x.batch for n, x in inputs.items()}, dense or ragged):
+    if pair := _odd_one({n: x.batch for n, x in inputs.items()}, dense or ragged):
+        name, model = pair
+        hint = ". A Ragged has batch + 1 offsets" if name in ragged else ""
         raise ValueError(
             f"{op}: feature {name!r} has a batch of {inputs[name].batch}, but {model!r} has "
-            f"{inputs[model].batch}" + ". A Ragged has batch + 1 offsets" * (name in ragged)
+            f"{inputs[model].batch}{hint}"
         )
-    for name, model in _odd_one({n: x.shards for n, x in ragged.items()}, ragged):
+    if pair := _odd_one({n: x.shards for n, x in ragged.items()}, ragged):
+        name, model = pair
         raise ValueError(
             f"{op}: feature {name!r} has {ragged[name].shards} shards, but feature {model!r} has "
             f"{ragged[model].shards}. Give every Ragged of a batch the same shards."
         )
 
 
-def _odd_one(sizes: Mapping[str, int], voters: Collection[str]) -> Iterator[tuple[str, str]]:
-    """Each name whose size is not the most common among the voters, and a voter that has that."""
-    for usual, _ in collections.Counter(sizes[name] for name in voters).most_common(1):
-        model = next(name for name in voters if sizes[name] == usual)
-        yield from ((name, model) for name, size in sizes.items() if size != usual)
+def _odd_one(sizes: Mapping[str, int], voters: Collection[str]) -> tuple[str, str] | None:
+    """A name whose size is not the most common among the voters, and a voter that has that size."""
+    if len(set(sizes.values())) < 2:
+        return None
+    usual = statistics.mode(sizes[name] for name in voters)
+    odd = next(name for name, size in sizes.items() if size != usual)
+    return odd, next(name for name in voters if sizes[name] == usual)
 
 
 def check_values(op: str, slots: Sequence[Slot], inputs: Mapping[str, Input]) -> None:
     """The checks of the kernel, in its order and its words, on the host."""
 
-    def first(bad: np.ndarray, values: np.ndarray, slot: Slot) -> Iterator[tuple[int, str]]:
-        if bad.any():
-            at = tuple(map(int, np.unravel_index(bad.argmax(), bad.shape)))
-            yield values[at], f"position {at[0] if len(at) == 1 else at} of feature {slot.name!r}"
+    def first(bad: np.ndarray, values: np.ndarray, slot: Slot) -> tuple[int, str]:
+        at = np.unravel_index(bad.argmax(), bad.shape)
+        return values[at], faults.place(at, repr(slot.name))
 
     arrays: list[tuple[Slot, Any]] = [(slot, inputs[slot.name]) for slot in slots]
     for slot, x in arrays:
         if x.offsets is not None:
-            bad = (np.diff(x.offsets.astype("int64"), prepend=0) < 0) | (
-                x.offsets > x.ids.shape[-1]
-            )
+            length = x.ids.shape[-1]
+            bad = (np.diff(x.offsets.astype("int64"), prepend=0) < 0) | (x.offsets > length)
             bad[..., 0] = x.offsets[..., 0] != 0
-            for offset, place in first(bad, x.offsets, slot):
-                raise ValueError(
-                    f"{op}: offsets must start at 0, never decrease and not pass the end of the "
-                    f"{x.ids.shape[-1]} indices, got {offset} at {place}"
-                )
+            if bad.any():
+                raise ValueError(f"{op}: {faults.bad_offset(*first(bad, x.offsets, slot), length)}")
     for slot, x in arrays:
-        # As an unsigned number, a negative id is at least this large.
-        limit = min(slot.rows, 2 ** (8 * x.ids.itemsize - 1))
-        if slot.out_of_range != "raise" or x.ids.view(f"u{x.ids.itemsize}").max(initial=0) < limit:
+        least = {"raise": 0, "pad": -1}.get(slot.out_of_range)
+        if least is None or least <= x.ids.min(initial=0) <= x.ids.max(initial=0) < slot.rows:
             continue
-        bad = (x.ids < 0) | (x.ids >= slot.rows)
+        bad = (x.ids < least) | (x.ids >= slot.rows)
         if x.offsets is not None:
             bad &= np.arange(x.ids.shape[-1]) < x.offsets[..., -1:]
-        for index, place in first(bad, x.ids, slot):
-            raise ValueError(
-                f"{op}: index {index} at {place} is out of range for an axis of size {slot.rows}. "
-                'Pass out_of_range="ignore" to skip such indices, or "wrap" to take them '
-                "modulo the size."
-            )
+        if bad.any():
+            raise ValueError(f"{op}: {faults.bad_index(*first(bad, x.ids, slot), slot.rows)}")

@@ -102,8 +102,7 @@ Example CheckIndex(Draw& draw) {
   for (int64_t k = 0; k < ids.size(); ++k) example.Accepts(ids, k, bound);
   example.operands = {{"ids", ids}};
   example.integers = {{"bound", bound}, {"hidden_axes", draw.Below(3)}};
-  example.in_place = {{"ids", "ids"}};
-  example.expected = {{"ids", ids}};
+  example.expected = {{"zero", Array(ids.dtype, {})}};
   return example;
 }
 

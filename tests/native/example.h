@@ -69,6 +69,7 @@ Example IndexCopy(Draw& draw);
 Example CheckIndex(Draw& draw);
 Example PoolFeatures(Draw& draw);
 Example FeatureTerms(Draw& draw);
+Example CheckFeatures(Draw& draw);
 Example FindKeys(Draw& draw);
 Example InsertKeys(Draw& draw);
 Example TopK(Draw& draw);

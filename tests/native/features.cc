@@ -25,7 +25,7 @@ struct FeaturesCall {
   void Add(Draw& draw, bool all_pooled) {
     const std::string pooling =
         !all_pooled && draw.OneIn(4) ? "none" : draw.Among({"sum", "mean", "sqrtn"});
-    const std::string mode = draw.Among({"raise", "ignore", "ignore", "wrap"});
+    const std::string mode = draw.Among({"raise", "pad", "ignore", "ignore", "wrap"});
     const std::string form = draw.Among({"dense", "ragged", "weighted"});
     const int64_t rows = 1 + draw.Size(40), size = draw.Size(5), per_list = batch / lists;
     const bool ragged = form != "dense";
@@ -53,7 +53,9 @@ struct FeaturesCall {
                                            : (id % rows + rows) % rows;
       }
       const bool counts = bag_of[k] >= 0 && 0 <= id && id < rows;
-      if (bag_of[k] >= 0 && !counts && mode == "raise") Fails("is out of range");
+      const bool is_signed = ids.dtype == Dtype::kInt32 || ids.dtype == Dtype::kInt64;
+      const bool raises = mode == "raise" || (mode == "pad" && !(is_signed && id == -1));
+      if (bag_of[k] >= 0 && !counts && raises) Fails("is out of range");
       const int64_t bag = pooling == "none" ? k : bag_of[k];
       terms.push_back(
           {std::ssize(bags), bag, counts ? bound + id : -1, counts ? weights.Real(k) : 0});
@@ -114,6 +116,12 @@ Example PoolFeatures(Draw& draw) {
   call.example.operands.Add("tables", table);
   call.example.texts["bits"] = "0";
   call.example.integers = {{"joined", joined}};
+  return call.example;
+}
+
+Example CheckFeatures(Draw& draw) {
+  FeaturesCall call(draw, 1, false);
+  call.example.expected = {{"zero", Array(Dtype::kInt32, {})}};
   return call.example;
 }
 

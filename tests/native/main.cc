@@ -25,6 +25,7 @@ constexpr Subject kSubjects[] = {
     {"check_index", CheckIndex},
     {"pool_features", PoolFeatures},
     {"feature_terms", FeatureTerms},
+    {"check_features", CheckFeatures},
     {"find_keys", FindKeys},
     {"insert_keys", InsertKeys},
     {"top_k", TopK},

@@ -63,6 +63,7 @@ def test_the_choice_stays_on_its_thread():
 @pytest.mark.parametrize("name", ["gpu", "CPU", "", None])
 def test_an_unknown_name_lists_the_known_ones(name):
     with pytest.raises(
-        ValueError, match=f"backend: .*'auto', 'cpu', 'xla', 'cuda', 'ascend'.*{name!r}"
+        ValueError,
+        match=f"backend: .*'auto', 'cpu', 'xla', 'xla_checked', 'cuda', 'ascend'.*{name!r}",
     ):
         ja.backend(name)

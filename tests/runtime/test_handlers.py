@@ -105,9 +105,6 @@ VALID_CALLS = {
     "embedding_bag_dots": RawCall(
         named(table=TABLE, ids=IDS, offsets=OFFSETS, pooled=POOLED), named(dots=floats(4)), BAGS
     ),
-    "check_index": RawCall(
-        named(ids=IDS), named(ids=IDS), {"bound": 5, "hidden_axes": 0, "out_of_range": "raise"}
-    ),
     "pool_features": RawCall(
         FEATURES + named(tables=TABLE), named(pooled=POOLED), SLOTS | {"bits": "0", "joined": 0}
     ),
@@ -179,7 +176,7 @@ def is_refused(handler, call):
 
 def test_no_handler_is_left_out():
     on_cpu = {name for name in _native.handlers() if not name.endswith("_ascend")}
-    assert {*VALID_CALLS, "report", "after"} == on_cpu
+    assert {*VALID_CALLS, "check_index", "check_features", "report", "after"} == on_cpu
 
 
 @pytest.mark.parametrize("handler", VALID_CALLS)
@@ -197,6 +194,19 @@ def test_report_needs_a_finding_and_its_value(operands):
     attributes = {"bound": 5, "subject": "index"}
     call = RawCall(named(finding=finding, value=value), named(zero=ints()), attributes)
     assert is_refused("report", call)
+
+
+def test_the_checks_need_ids():
+    index = {"bound": 5, "hidden_axes": 0, "out_of_range": "raise"}
+    for handler, others, attributes in [
+        ("check_index", [], index),
+        ("check_features", FEATURES[:2], SLOTS),
+    ]:
+        call = RawCall(others + named(ids=IDS), named(zero=ints()), attributes)
+        assert call.run(handler) == [0]
+        assert is_refused(
+            handler, dataclasses.replace(call, operands=others + named(ids=floats(4)))
+        )
 
 
 def test_after_takes_any_operands_and_needs_a_result_that_it_can_fill():

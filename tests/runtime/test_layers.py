@@ -16,6 +16,7 @@ PYTHON_LAYERS = [
     "_retrieval",
     "_sparse",
     "_optim",
+    "_guard",
 ]
 CPP_LAYERS = {
     "core": [],

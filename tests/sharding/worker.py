@@ -62,7 +62,7 @@ def check_a_table_set(by_rows, own_half):
         jax.block_until_ready(step(params, inputs | {"mean": own_half(bad)}))
     gradients = model.table_gradients(cotangents, row_multiple=2)
     check(step(params, inputs), (model.expected(), jax.tree.map(np.add, whole, gradients)))
-    check(ja.quantize(params["float32x2"]), np.asarray(ja.quantize(whole["float32x2"]).data))
+    check(ja.quantize(*params.values()), np.asarray(ja.quantize(*whole.values()).data))
 
 
 def main(port, process, folder):
@@ -75,12 +75,16 @@ def main(port, process, folder):
     optimizer = training.OPTIMIZERS["adagrad"]
     params, batches = jax.tree.map(own_half, (training.initial_params(), training.batches()))
 
-    with bad_index("embedding", -1, 3, training.ROWS):  # Only process 1 holds that id.
-        ja.embedding(params["users"], own_half(np.int32([0, 1, 2, -1]))).block_until_ready()
+    bad = own_half(np.int32([0, 1, 2, -1]))  # Only process 1 holds the bad id.
+    with bad_index("embedding", -1, 3, training.ROWS):
+        ja.embedding(params["users"], bad).block_until_ready()
+    consuming = jax.jit(lambda t, ids: t + ja.embedding(t, ids).sum(), donate_argnums=0)
+    with bad_index("embedding", -1, 3, training.ROWS):
+        ja.guard(consuming)(params["users"], bad)
 
     check_a_table_set(by_rows, own_half)
 
-    step = jax.jit(training.make_step(optimizer), donate_argnums=(0, 1))
+    step = ja.guard(jax.jit(training.make_step(optimizer), donate_argnums=(0, 1)))
     trained = training.train(step, params, optimizer.init(params), batches)
     held = [[shard.data for shard in x.addressable_shards] for x in jax.tree.leaves(trained)]
     np.savez(Path(folder, str(process)), *(part for (part,) in held))

@@ -40,6 +40,7 @@ _FLOATS = (*HALVES, np.dtype("float32"))
 class Cuda(Backend):
     name = "cuda"
     raises = True
+    marks = False
     waits_to_raise = True
     orders_reads = True
     platform = "cuda"

@@ -14,6 +14,12 @@ from sharding.four_devices.meshes import each_kind, line, put, put_all
 TABLE = CASES["embedding"].call.arrays[0]
 
 
+@pytest.fixture(autouse=True, params=["auto", "xla_checked"])
+def each_back_end_that_raises(request):
+    with ja.backend(request.param):
+        yield
+
+
 def replaced(ids, changes):
     ids = ids.copy()
     for position, value in changes.items():

@@ -51,6 +51,16 @@ def check(name, kind, layout, out_specs=None):
     return exchanges(compiled)
 
 
+@each_case
+@pytest.mark.parametrize(("kind", "layout"), [("explicit", "rows and batch"), ("auto", "batch")])
+def test_on_the_default_of_accelerators(name, kind, layout):
+    call, mesh = CASES[name].call, line(kind)
+    with ja.backend("xla_checked"), jax.set_mesh(mesh):
+        run = jax.jit(with_gradients(call.library, call.differentiable))
+        results = run(*put_all(mesh, call.arrays, CASES[name].specs(layout)))
+    assert_close(results, on_one_device(name)[0])
+
+
 def only_sums(exchanged):
     return all(kind == "all-reduce" for kind, _ in exchanged)
 
