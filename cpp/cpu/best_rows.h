@@ -18,7 +18,7 @@ namespace jax_aclnn {
 struct Ranked {
   Ranked() = default;
   Ranked(float score, int32_t id) {
-    const uint32_t bits = std::bit_cast<uint32_t>(score + 0.0f);  // Which makes -0 into 0.
+    const uint32_t bits = std::bit_cast<uint32_t>(score + 0.0f);  // The sum turns -0 into 0.
     rank = uint64_t{bits & kSign ? ~bits : bits | kSign} << 32 | static_cast<uint32_t>(~id);
   }
 
@@ -30,7 +30,7 @@ struct Ranked {
   bool operator>(Ranked other) const { return rank > other.rank; }
 
   static constexpr uint32_t kSign = 1u << 31;
-  uint64_t rank = 0;  // Below that of any row.
+  uint64_t rank = 0;  // The default ranks below every row.
 };
 
 // A query's list fills up to twice `k`, and is then cut back to its best `k`. The last of those
@@ -57,7 +57,7 @@ class BestRows {
   static void Offer(void* lists, int64_t query, int64_t row, float score) {
     BestRows& self = *static_cast<BestRows*>(lists);
     const Ranked offered(score, row - self.first_row_);
-    if (std::isnan(score) || !(offered > self.lasts_[query])) return;
+    if (!(score > -INFINITY) || !(offered > self.lasts_[query])) return;
     if (Contains(self.excluded_[query], offered.id())) return;
     std::vector<Ranked>& list = self.lists_[query];
     if (list.empty()) list.reserve(Room(self.k_));
@@ -70,7 +70,7 @@ class BestRows {
 
   const std::vector<Ranked>& list(int64_t query) const { return lists_[query]; }
 
-  // In no order, but that the worst is last.
+  // Cuts the list to its best `k`. The worst of those comes last, and the others are unordered.
   static void KeepBest(std::vector<Ranked>& list, int64_t k) {
     if (std::ssize(list) < k) return;
     std::nth_element(list.begin(), list.begin() + k - 1, list.end(), std::greater());
@@ -78,7 +78,7 @@ class BestRows {
   }
 
  private:
-  // Without a branch on the ids, which std::binary_search would mispredict at each step.
+  // This search does not branch on the ids. std::binary_search would mispredict at each step.
   static bool Contains(const std::vector<int32_t>& sorted, int32_t id) {
     if (sorted.empty()) return false;
     const int32_t* at = sorted.data();
@@ -87,15 +87,15 @@ class BestRows {
     return *at == id;
   }
 
-  // An equal score can win only with a lower id. NaN lets every score pass.
+  // An equal score can win only with a lower id. A threshold of NaN lets every score pass.
   void SetThreshold(int64_t query, int64_t next_id) {
     using Limits = std::numeric_limits<float>;
     const Ranked last = lasts_[query];
-    float& threshold = thresholds_[query] = last.rank ? last.score() : NAN;
+    float& threshold = thresholds_[query] = last.rank ? last.score() : -INFINITY;
     if (last.id() <= next_id) return;
-    // A little lower, by a step that is not subnormal: XLA's threads read those as zero.
+    // Let ties pass. The step must not be subnormal, because XLA's threads read those as zero.
     const float step = std::max(std::abs(threshold) * Limits::epsilon(), 2 * Limits::min());
-    threshold = threshold == -INFINITY ? NAN : threshold - step;
+    threshold -= step;
   }
 
   std::span<const std::vector<int32_t>> excluded_;

@@ -22,12 +22,13 @@ class TopKSearch {
  public:
   explicit TopKSearch(const TopKArgs& op) : op_(op), first_row_(Integers(op.window)[0]) {
     const int64_t count = Integers(op.window)[1];
-    Require(!op.bias || !op.bias_by_id || op.bias->size() == count, "a bias for each id");
+    Require(!op.bias || !op.bias_by_id || op.bias->size() >= count, "a bias for each id");
     begin_ = std::max<int64_t>(first_row_, 0);
     end_ = std::clamp(first_row_ + count, begin_, std::max(begin_, op.table.dims[0]));
     chunks_ = CeilDiv(end_ - begin_, kRowsPerChunk);
     k_ = std::min(op.k, end_ - begin_);
-    // The instructions for each row: the dots of a few queries each end with a sum of lanes.
+    // Choose the layout that takes fewer instructions for each row. Outside a panel, each query's
+    // dot product ends with a sum across lanes, which costs about four more.
     const int64_t lanes = ActiveKernels().score_lanes;
     in_panels_ =
         CeilDiv(op.query_count, lanes) * op.width < op.query_count * (CeilDiv(op.width, lanes) + 4);

@@ -8,13 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_aclnn._backends import current_backend
 from jax_aclnn._core import arguments
 from jax_aclnn._core.arguments import ArrayInput
 from jax_aclnn._core.arrays import mesh_in_context, mesh_of, replicated, resharded, spec_of
-from jax_aclnn._core.bounds import checked_ids, in_range
 from jax_aclnn._core.dtypes import widened
-from jax_aclnn._core.primitive import Params
 from jax_aclnn._ops.embedding import embedding
 from jax_aclnn._ops.feature_bags import index_dtype
 from jax_aclnn._ops.indexed import rows_or_none
@@ -40,9 +37,11 @@ def sampled_softmax_loss(
     Args:
         table: Floats of shape `(rows, width)`, a `QuantizedTable`, or a `TableSet.view`.
         queries: Floats of shape `(..., width)`.
-        labels: The right id for each query, of shape `(...)`.
-        sampled: Ids that all the queries share, padded with -1. One that equals a query's label is
-            left out for that query, so `sampled=labels` gives in-batch negatives.
+        labels: The right id for each query, of shape `(...)`. A label of -1 is padding: its loss
+            is 0, and it names no row.
+        sampled: The negatives, padded with -1. All the queries share ids of shape `(n,)`, and each
+            has its own with shape `(..., n)`. An id that equals a query's label is left out for
+            that query, so `sampled=labels.ravel()` gives in-batch negatives.
         bias: A float for each row.
         log_q: The logarithm of the chance that each id is sampled: an array with a value for each
             row, or a function of ids. Without it, the model learns to shun what is often sampled.
@@ -61,7 +60,14 @@ def sampled_softmax_loss(
             f"{_OP}: labels must have shape {queries.shape[:-1]}, one for each query, "
             f"got {labels.shape}"
         )
-    if not callable(log_q):
+    is_shared = sampled.ndim == 1
+    if not is_shared and (sampled.ndim == 0 or sampled.shape[:-1] != labels.shape):
+        raise ValueError(
+            f"{_OP}: sampled must have shape (n,), or {(*labels.shape, 'n')} with a row for each "
+            f"query, got {sampled.shape}. Flatten it to share it among the queries."
+        )
+    # A wrapper of an array, such as nnx.Param, looks callable.
+    if not callable(log_q) or hasattr(log_q, "shape"):
         log_q = as_row_values(_OP, "log_q", log_q, view)
     index = index_dtype(view.array.shape[0])
     real = np.result_type(
@@ -69,14 +75,14 @@ def sampled_softmax_loss(
     )
 
     def rows_and_offsets(ids: Array) -> tuple[Array, Array]:
-        """Zeros for an id of -1."""
+        """Each id's row, and what its logit adds to the product. Both are zeros for -1."""
         places = jnp.where(ids < 0, -1, ids + view.first_row)
         rows = embedding(view.array, places, out_of_range="ignore").astype(real)
         offsets = jnp.zeros_like(ids, real)
         if bias is not None:
             offsets += embedding(bias, ids, out_of_range="ignore").astype(real)
         if callable(log_q):
-            offsets -= _elementwise(log_q, jnp.maximum(ids, 0)).astype(real)
+            offsets -= jnp.where(ids < 0, 0, _elementwise(log_q, jnp.maximum(ids, 0)).astype(real))
         elif log_q is not None:
             offsets -= embedding(log_q, ids, out_of_range="ignore").astype(real)
         return resharded(rows, (*spec_of(ids), None)), offsets
@@ -84,24 +90,27 @@ def sampled_softmax_loss(
     with mesh_in_context(mesh_of(jax.tree.leaves((view, queries, labels, sampled)))):
         queries = resharded(queries.astype(real), (*spec_of(queries)[:-1], None))
         labels = resharded(labels, spec_of(queries)[:-1], queries)
-        p = Params(op=f"{_OP}, labels", backend=current_backend())
-        labels = checked_ids(
-            labels, view.rows, 0, p, "Pad labels with any valid id, and mask their losses."
+        labels, bad_labels = rows_or_none(f"{_OP}, labels", labels, view.rows)
+        sampled = (
+            replicated(sampled) if is_shared else resharded(sampled, spec_of(queries), queries)
         )
-        are_good = in_range(labels, view.rows)
-        labels = jnp.where(are_good, labels.astype(index), -1)
-        sampled, bad = rows_or_none(f"{_OP}, sampled", replicated(sampled), view.rows)
-        sampled = sampled.astype(index).ravel()
+        sampled, bad_sampled = rows_or_none(f"{_OP}, sampled", sampled, view.rows)
+        labels, sampled = labels.astype(index), sampled.astype(index)
+        is_padding = ((labels < 0) & ~bad_labels)[..., None]
+        queries = jnp.where(is_padding, 0, queries)  # Even a NaN there must reach no gradient.
+        if not is_shared:
+            sampled = jnp.where(is_padding, -1, sampled)
 
         rows, offsets = rows_and_offsets(labels)
         right = ((queries * rows).sum(-1) + offsets)[..., None]
         rows, offsets = rows_and_offsets(sampled)
         sampled, offsets = (jax.lax.broadcast_to_rank(x, queries.ndim) for x in (sampled, offsets))
-        others = jnp.matmul(queries, rows.T) + offsets
-        others = jnp.where((sampled < 0) | (sampled == labels[..., None]), -np.inf, others)
-        losses = -jax.nn.log_softmax(jnp.concatenate([right, others], -1))[..., 0]
+        products = queries @ rows.T if is_shared else (queries[..., None, :] * rows).sum(-1)
+        left_out = is_padding | (sampled < 0) | (sampled == labels[..., None])
+        logits = jnp.concatenate([right, jnp.where(left_out, -np.inf, products + offsets)], -1)
+        losses = -jax.nn.log_softmax(logits)[..., 0]
         # A back end that can raise has done so by now. A factor marks the gradients too.
-        return losses * jnp.where(are_good & ~bad.any(), 1, np.nan)
+        return losses * jnp.where(bad_labels | bad_sampled.any(-1), np.nan, 1)
 
 
 def _elementwise(log_q: Callable[[Array], Array], ids: Array) -> Array:

@@ -1,6 +1,7 @@
 """`top_k_rows`: the best rows of a table for each query."""
 
 import math
+import numbers
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from jax_aclnn._backends import current_backend
 from jax_aclnn._core import arguments
 from jax_aclnn._core.arguments import ArrayInput
 from jax_aclnn._core.arrays import mesh_in_context, mesh_of, replicated, reshaped_from
-from jax_aclnn._core.bounds import bad_offsets, checked_offsets
+from jax_aclnn._core.bounds import bad_offsets, checked_ids, checked_offsets, in_range
 from jax_aclnn._core.dtypes import exceeds
 from jax_aclnn._core.primitive import Params
 from jax_aclnn._ops.indexed import rows_or_none
@@ -21,6 +22,8 @@ from jax_aclnn._retrieval.top_k_primitive import Search, SearchParams, top_k_p
 from jax_aclnn._tables.specs import Ragged, TableView
 
 _OP = "top_k_rows"
+# A `k` may pass the rows of its table only up to this. The rest of such a result is padding.
+_MOST_PADDED_K = 2**20
 
 
 def top_k_rows(
@@ -30,18 +33,21 @@ def top_k_rows(
     *,
     bias: ArrayInput | None = None,
     exclude: ArrayInput | Ragged | None = None,
+    num_rows: ArrayInput | None = None,
 ) -> tuple[Array, Array]:
     """The `k` largest of `queries @ table.T + bias`, exactly, without building that matrix.
 
-    Of equal scores the lower id comes first, and a row whose score is NaN is left out. The scores
-    are differentiable through the chosen rows.
+    Of equal scores the lower id comes first, and a row whose score is NaN or -inf is left out. The
+    scores are differentiable through the chosen rows.
 
     Args:
         table: Floats of shape `(rows, width)`, a `QuantizedTable`, or a `TableSet.view`.
         queries: Floats of shape `(..., width)`.
-        k: How many rows to return for each query.
+        k: How many rows to return for each query. It is at most 2**20, or the table's rows.
         bias: A float for each row.
         exclude: The ids that each query must not get: `(..., n)` padded with -1, or a `Ragged`.
+        num_rows: Only this many of the first rows are searched. It may be traced. For the table of
+            a `KeyMap`, pass `keymap.stats(state)["size"]`, because later rows belong to no key.
 
     Returns:
         The float32 scores and the int32 ids, best first, each of shape `(..., k)`. Where fewer
@@ -54,6 +60,11 @@ def top_k_rows(
     view = as_view(_OP, table)
     if (k := arguments.as_int(_OP, "k", k)) < 1:
         raise ValueError(f"{_OP}: k must be at least 1, got {k}")
+    if k > _MOST_PADDED_K and k > view.rows:
+        raise ValueError(
+            f"{_OP}: k must be at most 2**20, or the rows of the table if it has more. "
+            f"Got k={k} for {view.rows} rows."
+        )
     if exceeds(view.array.shape[0], "int32"):
         raise ValueError(f"{_OP}: ids are int32, so a table must have fewer than 2**31 rows")
     if isinstance(exclude, Ragged):
@@ -61,7 +72,19 @@ def top_k_rows(
     elif exclude is not None:
         exclude = _integers("ids", exclude)
     bias = as_row_values(_OP, "bias", bias, view)
-    return _top_k_rows(view, as_queries(_OP, queries, view), k, bias, exclude)
+    num_rows = None if num_rows is None else _as_num_rows(num_rows, view.rows)
+    return _top_k_rows(view, as_queries(_OP, queries, view), k, bias, exclude, num_rows)
+
+
+def _as_num_rows(num_rows: ArrayInput, rows: int) -> Array:
+    """A Python or NumPy integer is checked now, and an array when the program runs."""
+    count = arguments.as_indices(_OP, "num_rows", num_rows)
+    count = arguments.as_kernel_integers(_OP, "num_rows", count)
+    if count.ndim:
+        raise ValueError(f"{_OP}: num_rows must be one integer, got shape {count.shape}")
+    if isinstance(num_rows, numbers.Integral) and not 0 <= int(num_rows) <= rows:
+        raise ValueError(f"{_OP}: num_rows must be from 0 to the table's {rows}, got {num_rows}")
+    return count
 
 
 def _integers(what: str, x: ArrayInput) -> Array:
@@ -71,7 +94,12 @@ def _integers(what: str, x: ArrayInput) -> Array:
 
 @arguments.staged(2)
 def _top_k_rows(
-    view: TableView, queries: Array, k: int, bias: Array | None, exclude: Array | Ragged | None
+    view: TableView,
+    queries: Array,
+    k: int,
+    bias: Array | None,
+    exclude: Array | Ragged | None,
+    num_rows: Array | None,
 ) -> tuple[Array, Array]:
     (table,), (*batch, width) = jax.tree.leaves(view.array), queries.shape
     p = SearchParams(
@@ -81,20 +109,29 @@ def _top_k_rows(
         bits=getattr(view.array, "bits", 0),
         bias_by_id=view.rows != table.shape[0],
     )
-    with mesh_in_context(mesh_of(jax.tree.leaves((table, queries, bias, exclude)))):
+    with mesh_in_context(mesh_of(jax.tree.leaves((table, queries, bias, exclude, num_rows)))):
+        window, faults = jnp.array([view.first_row, view.rows], "int32"), []
+        if num_rows is not None:
+            advice = f"num_rows must be from 0 to the table's {view.rows}."
+            num_rows = checked_ids(num_rows, view.rows + 1, 0, p.but(op=f"{_OP}, num_rows"), advice)
+            fits = in_range(num_rows, view.rows + 1)
+            window = jnp.stack([window[0], jnp.where(fits, num_rows, 0).astype("int32")])
+            faults.append(~fits)
         x = Search(
             table,
             reshaped_from(queries.astype("float32"), 0, (math.prod(batch), width)),
-            jnp.array([view.first_row, view.rows], "int32"),
+            window,
             None if bias is None else bias.astype("float32"),
         )
         if exclude is not None:
             lists = _from_ragged if isinstance(exclude, Ragged) else _from_rows
             excluded, offsets, is_bad = lists(exclude, tuple(batch), view.rows, p)
             x = x.but(excluded=excluded, offsets=offsets)
+            faults.append(is_bad)
         scores, ids = (reshaped_from(each, 0, (*batch, k)) for each in top_k_p(x, p))
-        # A back end that can raise has done so by now.
-        return scores if exclude is None else jnp.where(is_bad, np.nan, scores), ids
+        for fault in faults:  # A back end that can raise has done so by now.
+            scores = jnp.where(fault, np.nan, scores)
+        return scores, ids
 
 
 def _from_rows(ids: Any, batch: tuple[int, ...], rows: int, p: Params) -> tuple[Array, Any, Array]:
@@ -110,7 +147,7 @@ def _from_rows(ids: Any, batch: tuple[int, ...], rows: int, p: Params) -> tuple[
 def _from_ragged(
     bags: Any, batch: tuple[int, ...], rows: int, p: Params
 ) -> tuple[Array, Any, Array]:
-    """One list. The padding of each shard joins that shard's last bag, as ids of -1."""
+    """Joins the shards into one list. A shard's padding joins its last bag, as ids of -1."""
     ids, offsets = replicated(bags.ids), replicated(bags.offsets)
     shards = math.prod(ids.shape[:-1])
     is_ragged = 1 <= ids.ndim == offsets.ndim <= 2 and ids.shape[:-1] == offsets.shape[:-1]

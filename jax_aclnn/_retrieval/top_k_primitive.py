@@ -76,7 +76,8 @@ class TopK(Primitive[Search, SearchParams]):
             if x.bias is not None:
                 scores += x.bias.at[ids if p.bias_by_id else places].get(mode="clip")[None]
             counts = (places >= number * size) & (ids >= 0) & (ids < x.window[1])
-            ranks = jnp.where(counts[None] & ~jnp.isnan(scores), _shifted(scores, -1), -np.inf)
+            scores = jnp.where(scores == 0, 0, scores)  # top_k would rank -0 below 0.
+            ranks = jnp.where(counts[None] & ~jnp.isnan(scores), scores, -np.inf)
             if exclusions:
                 owners, excluded = exclusions
                 columns = jnp.where(excluded < ids[0], size, excluded - ids[0])
@@ -89,9 +90,10 @@ class TopK(Primitive[Search, SearchParams]):
         best = [jnp.full((count, p.k), -np.inf, "float32"), jnp.full((count, p.k), -1, "int32")]
         best = vary_alike([*best, x.table])[:2]
         if rows != 0:
-            best = lax.fori_loop(np.int32(0), jnp.int32(-(-rows // size)), with_chunk, best)
-        found = best[0] > -np.inf
-        return [jnp.where(found, _shifted(best[0], 1), -np.inf), jnp.where(found, best[1], -1)]
+            begin, end = (jnp.clip(row, 0, rows) for row in (x.window[0], x.window.sum(dtype="i4")))
+            last = jnp.where(begin < end, (end - 1) // size + 1, 0)
+            best = lax.fori_loop(begin // size, last, with_chunk, best)
+        return [best[0], jnp.where(best[0] > -np.inf, best[1], -1)]
 
     def jvp(self, x: Search, dx: Tangents, p: SearchParams) -> tuple[list[Array], list]:
         scores, ids = self(x, p)
@@ -158,7 +160,7 @@ def _over_shards(axes: MeshAxes, run: Dispatch, x: Search, p: SearchParams) -> l
 
 
 def _at_least(*sizes: int) -> int:
-    """The largest of those that are not symbolic."""
+    """The largest of the sizes that are not symbolic, and at least 1."""
     return max([1, *(size for size in sizes if isinstance(size, int))])
 
 
@@ -169,9 +171,3 @@ def _exclusions(x: Search) -> tuple[Array, Array] | None:
     places = lax.broadcasted_iota("int32", x.excluded.shape, 0)
     owners = places if x.offsets is None else jnp.searchsorted(x.offsets[1:], places, "right")
     return owners, x.excluded
-
-
-def _shifted(scores: Array, step: int) -> Array:
-    """Moves negative scores to the next float, so that -inf is free to mean "no row"."""
-    moved = lax.bitcast_convert_type(lax.bitcast_convert_type(scores, "int32") + step, "float32")
-    return jnp.where(scores < 0, moved, abs(scores))

@@ -31,7 +31,8 @@ Example TopK(Draw& draw) {
     std::memcpy(row + code_bytes, bits == 8 ? static_cast<const void*>(factors) : halves, bits);
   }
   const bool by_id = draw.OneIn(2), has_bias = draw.OneIn(2), is_ragged = draw.OneIn(2);
-  Array queries(Dtype::kFloat32, {count, width}), bias(Dtype::kFloat32, {by_id ? bound : rows});
+  Array queries(Dtype::kFloat32, {count, width}),
+      bias(Dtype::kFloat32, {by_id ? bound + draw.Below(3) : rows});
   for (int64_t i = 0; i < queries.size(); ++i) queries.SetReal(i, draw.Below(7) - 3);
   for (int64_t i = 0; has_bias && i < bias.size(); ++i)
     bias.SetReal(i, draw.OneIn(9) ? draw.Among({NAN, -INFINITY}) : draw.Below(5));
@@ -50,7 +51,7 @@ Example TopK(Draw& draw) {
       double score = bias.Real(by_id ? row - first : row);
       for (int64_t d = 0; d < width; ++d)
         score += values[row * width + d] * queries.Real(q * width + d);
-      bool counts = !std::isnan(score);
+      bool counts = score > -INFINITY;
       for (int64_t i = 0; i < each; ++i) counts &= excluded.Integer(q * each + i) != row - first;
       if (counts) ranked.emplace_back(-score, row - first);
     }

@@ -14,6 +14,6 @@ def top_k(table, queries, k, bias=0, exclude=None):
     scores, ids = np.full((len(queries), k), -np.inf, "f4"), np.full((len(queries), k), -1, "i4")
     for i, own in enumerate(every):
         order = np.argsort(-own, kind="stable")
-        order = order[~np.isnan(own[order]) & ~np.isin(order, exclude[i] if exclude else [])][:k]
+        order = order[(own[order] > -np.inf) & ~np.isin(order, exclude[i] if exclude else [])][:k]
         scores[i, : len(order)], ids[i, : len(order)] = own[order], order
     return scores, ids

@@ -1,6 +1,7 @@
 """`top_k_rows`, against a stable sort."""
 
 import functools
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -79,11 +80,12 @@ def test_level_and_rising_scores(backend, level):
     )
 
 
-def test_nan_is_never_returned_and_a_row_at_minus_infinity_is(backend):
+def test_a_score_of_nan_or_minus_infinity_is_never_returned(backend):
     least = np.finfo("float32").min
     table = f32([[np.nan], [-np.inf], [least], [-0.0], [0], [np.inf]])
     scores, ids = ja.top_k_rows(table, [[1], [np.nan]], 6)
-    assert ids.tolist() == [[5, 3, 4, 2, 1, -1], [-1] * 6]
+    assert ids.tolist() == [[5, 3, 4, 2, -1, -1], [-1] * 6]
+    assert ja.top_k_rows(W, [[1, 0]], 3, bias=[-np.inf, 0, 0])[1].tolist() == [[2, 1, -1]]
     assert scores.tolist() == [[np.inf, 0, 0, least, -np.inf, -np.inf], [-np.inf] * 6]
 
 
@@ -122,6 +124,12 @@ def test_a_bad_exclusion(backend, exclude, pattern):
     ("changes", "pattern"),
     [
         ({"k": 0}, "k must be at least 1"),
+        ({"k": 10**9}, r"at most 2\*\*20"),
+        ({"k": sys.maxsize}, r"at most 2\*\*20"),
+        ({"num_rows": 4}, "num_rows must be from 0 to the table's 3"),
+        ({"num_rows": -1}, "num_rows must be from 0"),
+        ({"num_rows": 1.0}, "num_rows.*integer"),
+        ({"num_rows": [1]}, "num_rows must be one integer"),
         ({"k": 1.0}, "k must be an integer"),
         ({"queries": [[1, 2, 3]]}, r"\(\.\.\., 2\)"),
         ({"table": W[0]}, r"\(rows, width\)"),
@@ -163,13 +171,13 @@ def test_gradients_are_sparse_and_go_through_the_chosen_rows(backend, rng):
         return (scores[:, :4] * weights).sum() + jnp.where(ids < 0, 0, scores)[:, 4].sum()
 
     def plain(params, bias, queries):
-        scores = queries @ params["float32x3"][4:9].T + bias[None]
+        scores = queries @ jax.tree.leaves(params)[0][4:9].T + bias[None]
         return (jax.lax.top_k(scores.at[[0, 1], [0, 3]].set(-np.inf), 4)[0] * weights).sum()
 
     args = params, bias, queries
     assert_close(*(jax.jit(jax.value_and_grad(f, (0, 1, 2)))(*args) for f in (ours, plain)))
     sparse = jax.jit(ja.sparse.grad(ours, (0, 1), strict=True))(*args)
-    dense = {"float32x3": sparse[0]["float32x3"].to_dense()}, sparse[1].to_dense()
+    dense = {key: grad.to_dense() for key, grad in sparse[0].items()}, sparse[1].to_dense()
     assert_close(dense, jax.grad(plain, (0, 1))(*args))
 
 
@@ -178,7 +186,7 @@ def test_no_temporary_grows_with_the_table(backend, bits):
     tables = ja.TableSet({"a": ja.Table(10, 64), "b": ja.Table(10**7, 64)}, {})
     params = jax.eval_shape(tables.init, jax.random.key(0))
     if bits:
-        params = {"float32x64": jax.eval_shape(ja.quantize, params["float32x64"])}
+        params = {key: jax.eval_shape(ja.quantize, array) for key, array in params.items()}
     search = jax.jit(lambda params, queries: ja.top_k_rows(tables.view(params, "b"), queries, 100))
     compiled = search.lower(params, np.zeros((256, 64), "float32")).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 32 << 20
@@ -198,5 +206,54 @@ def test_an_infinite_query_ranks_quantized_rows_as_it_does_floats(backend):
     assert ja.top_k_rows(ja.quantize(table), f32([0, 0, np.inf] + [0] * 13), 3)[1].tolist() == [
         1,
         2,
-        0,
+        -1,
     ]
+
+
+@pytest.mark.parametrize("rows_before", [0, 5000])
+def test_num_rows_limits_the_search(backend, rng, rows_before):
+    """With 300 queries, a chunk of the portable form has 3,495 rows."""
+    shapes = [(rows_before + 8000, 3), (300, 3), [8000]]
+    values, queries, bias = (small_integers(rng, *shape) for shape in shapes)
+    own, exclude = values[rows_before:], i32(rng.integers(-1, 8000, (300, 2)))
+    tables = ja.TableSet({"a": ja.Table(5000, 3), "b": ja.Table(8000, 3)}, {})
+    table = tables.view(tables.pack({"a": values[:5000], "b": own}), "b") if rows_before else own
+
+    @jax.jit
+    def search(table, count):
+        return ja.top_k_rows(table, queries, 4, bias=bias, exclude=exclude, num_rows=count)
+
+    for count in (0, 3, 1990, 3495, 3496, 8000):
+        expected = top_k(own[:count], queries, 4, bias[:count], exclude.tolist())
+        assert_equal(search(table, count), expected)
+
+
+def test_num_rows_under_vmap_and_grad(backend):
+    def best(table, count):
+        return ja.top_k_rows(table, [1, 0], 1, num_rows=count)
+
+    assert jax.vmap(best, (None, 0))(W, jnp.arange(4))[1].tolist() == [[-1], [0], [1], [2]]
+    assert_equal(jax.grad(lambda table: best(table, 2)[0][0])(W), f32([[0, 0], [1, 0], [0, 0]]))
+
+
+def test_the_size_of_a_key_map_keeps_unused_rows_out(rng):
+    keymap, table = ja.KeyMap(400), small_integers(rng, 400, 4)
+    _, _, state = keymap.insert(keymap.init(), ja.keys.encode(range(200)))
+    search = jax.jit(lambda s: ja.top_k_rows(table, table, 10, num_rows=keymap.stats(s)["size"]))
+    assert_equal(search(state), top_k(table[:200], table, 10))
+
+
+@pytest.mark.parametrize("count", [-1, 4])
+def test_a_bad_traced_num_rows(backend, count):
+    search = jax.jit(lambda count: ja.top_k_rows(W, [1, 0], 1, num_rows=count)[0])
+    if Promise.RAISES in PROMISES[backend]:
+        with refused(OP, "num_rows must be from 0 to the table's 3", error=RUN_TIME_ERRORS):
+            search(count).block_until_ready()
+    else:
+        assert np.isnan(search(count))
+
+
+@pytest.mark.parametrize(("rows", "k"), [(3, 2**20), (2**21, 2**21)])
+def test_the_largest_k_is_accepted(rows, k):
+    table = jax.ShapeDtypeStruct((rows, 2), "float32")
+    assert jax.eval_shape(lambda table: ja.top_k_rows(table, [1, 0], k), table)[1].shape == (k,)

@@ -33,7 +33,8 @@ def test_a_quantized_view_with_fewer_rows_than_k(kind, spec, rng):
     tables = ja.TableSet({name: ja.Table(rows, 4) for name, rows in sizes.items()}, {})
     values, queries, bias = (small_integers(rng, *s) for s in [(16, 4), (2, 4), [6]])
     values[:, :2] = -5, 250
-    params, lists = put(square(kind), {"float32x4": ja.quantize(values)}, spec), [[3], []]
+    (key,) = jax.eval_shape(tables.init, jax.random.key(0))
+    params, lists = put(square(kind), {key: ja.quantize(values)}, spec), [[3], []]
     found = ja.top_k_rows(
         tables.view(params, "b"), queries, 7, bias=bias, exclude=ja.Ragged.from_lists(lists)
     )
@@ -46,7 +47,17 @@ def test_gradients(kind, rng):
 
     def loss(table, queries, labels):
         losses = ja.sampled_softmax_loss(table, queries, labels, labels)
+        losses += ja.sampled_softmax_loss(table, queries, labels - 1, labels[:, None] + 1)
         return losses.sum() + ja.top_k_rows(table, queries, 2)[0].sum()
 
     grads = jax.jit(ja.sparse.grad(loss, strict=True))(*put(line(kind), args, P("x")))
     assert_close(grads.to_dense(), jax.grad(loss)(*args))
+
+
+@each_kind
+def test_num_rows_may_end_in_any_shard(backend, kind, rng):
+    table, queries, bias = (small_integers(rng, *s) for s in [(ROWS, 3), (8, 3), [ROWS]])
+    search = jax.jit(lambda t, b, count: ja.top_k_rows(t, queries, 5, bias=b, num_rows=count))
+    sharded = put(line(kind), (table, bias), P("x"))
+    for count in (0, 2, 1000, 2500, ROWS):
+        assert_equal(search(*sharded, count), top_k(table[:count], queries, 5, bias[:count]))
