@@ -1,26 +1,34 @@
 """Turns columns of integers and strings into keys, on the host. This is a stored format."""
 
+import decimal
+import itertools
 import numbers
-from collections.abc import Iterator
+import reprlib
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from jax_aclnn._core.columns import is_from, is_null
+from jax_aclnn._core import columns
 
 _MISSING = 2**64 - 1
+_MOST_AXES = 32
+_TEXTS = (str, bytes, bytearray, memoryview, uuid.UUID, np.void)
+_INTEGERS = (numbers.Integral, np.bool_, decimal.Decimal)
 
 
 def encode(column: Any) -> np.ndarray:
     """The key of each integer, string or bytes object, as `uint32[..., 2]`. It runs on the host.
 
     An integer is its own key, in two's complement. A string's key is the XXH3-64 of its UTF-8
-    bytes. A null gives the missing key, which is that of -1.
+    bytes, and a UUID's is that of its 16 bytes. A null gives the missing key, which is that of -1.
 
     Args:
-        column: Of any shape, from Python, NumPy, pandas, Arrow or polars. Floats are refused.
+        column: Of any shape, from Python, NumPy, pandas, Arrow or polars. Floats and times are
+            refused, and so is a column that holds both integers and strings.
 
     >>> ja.keys.encode([7, 2**32 + 7, None]).tolist()
     [[7, 0], [7, 1], [4294967295, 4294967295]]
@@ -34,88 +42,108 @@ def keys_of(op: str, column: Any) -> np.ndarray:
 
 
 def _bits(op: str, column: Any) -> np.ndarray:
-    """A new array of uint64. Nulls are taken out first, because they would make integers floats."""
-    if parts := _columns_of(column):
+    """Returns the keys as a new array of uint64."""
+    column = columns.converted(column)
+    if parts := columns.columns_of(column):
         return np.stack([_bits(op, part) for part in parts], 1)
-    if is_from("pandas", column, "Series", "Index"):
-        column = column.array
-    if is_from("pandas.api.extensions", column, "ExtensionArray"):
-        if hasattr(column, "categories"):
-            return np.append(_bits(op, column.categories), np.uint64(_MISSING))[column.codes]
-        nulls = np.asarray(column.isna())
-        return _around(op, nulls, column[~nulls] if nulls.any() else column)
-    if is_from("pyarrow", column, "Array", "ChunkedArray"):
-        return _of_arrow(op, column)
-    if is_from("polars", column, "Series"):
-        return _around(op, column.is_null().to_numpy(), column.drop_nulls().to_numpy())
-    if isinstance(column, np.ma.MaskedArray):
-        return _around(op, np.ma.getmaskarray(column), column.compressed())
-    if any(isinstance(x, jax.core.Tracer) for x in _first_items(column)):
-        raise TypeError(f"{op}: it runs on the host. Under jit, use ja.keys.from_ids.")
-    first = next(iter(_first_items(column)), None)
-    if isinstance(column, bytearray):  # NumPy would read it as integers.
-        column = bytes(column)
-    elif first is not column and isinstance(first, bytearray | np.ndarray):
-        parts = [_bits(op, part) for part in column]
-        if len({part.shape for part in parts}) > 1:
+    if coded := columns.coded(column):
+        values, places = coded
+        return np.append(_bits(op, values), np.uint64(_MISSING))[places]
+    if split := columns.without_nulls(column):
+        values, nulls = split
+        if (known := _of_array(op, values)).ndim > 1:
             raise _refusal(op, "lists")
-        return np.stack(parts)
-    # NumPy would give a list one dtype, and so turn its numbers into floats or strings.
-    return _of_array(op, np.asarray(column, None if hasattr(column, "dtype") else object))
+        if not nulls.any():
+            return known.reshape(nulls.shape)
+        bits = np.full(nulls.shape, _MISSING, "uint64")
+        bits[~nulls] = known
+        return bits
+    if hasattr(column, "__array__") and not isinstance(column, (*_TEXTS, jax.core.Tracer)):
+        return _of_array(op, np.asarray(column))
+    return _of_lists(op, column)
 
 
-def _of_arrow(op: str, column: Any) -> np.ndarray:
-    import pyarrow as pa
-
-    if pa.types.is_dictionary(column.type):
-        if isinstance(column, pa.ChunkedArray):
-            return np.concatenate([np.zeros(0, "uint64"), *(_bits(op, x) for x in column.chunks)])
-        codes = column.indices.cast(pa.int64()).fill_null(-1).to_numpy()
-        return np.append(_bits(op, column.dictionary), np.uint64(_MISSING))[codes]
-    if column.type in (pa.string_view(), pa.binary_view()):  # Arrow cannot filter these.
-        column = column.cast(pa.large_binary())
-    nulls = np.asarray(column.is_null(), bool)
-    return _around(op, nulls, column.drop_null() if nulls.any() else column)
-
-
-def _columns_of(frame: Any) -> list[Any]:
-    """Of a data frame, or of a column whose type is a list of fixed size. Otherwise none."""
-    if is_from("polars", frame, "Series") and is_from("polars", frame.dtype, "Array"):
-        return [frame.arr.get(i) for i in range(frame.dtype.size)]
-    if is_from("pyarrow", getattr(frame, "type", None), "FixedSizeListType"):
-        from pyarrow.compute import list_element
-
-        return [list_element(frame, i) for i in range(frame.type.list_size)]
-    if is_from("pandas", frame, "DataFrame"):
-        return [column for _, column in frame.items()]
-    if is_from("polars", frame, "DataFrame"):
-        return frame.get_columns()
-    return frame.columns if is_from("pyarrow", frame, "Table", "RecordBatch") else []
+def _of_lists(op: str, column: Any) -> np.ndarray:
+    """NumPy would misread nested lists: it makes integers of times, and of a buffer's bytes."""
+    items, shape = [column], []
+    while items and _is_row(columns.unwrapped(items[0])) and len(shape) < _MOST_AXES:
+        are_lists = set(map(type, items)) == {list}
+        rows = items if are_lists else list(map(columns.unwrapped, items))
+        if not (are_lists or all(map(_is_row, rows))) or len(set(map(len, rows))) > 1:
+            raise _refusal(op, "lists")
+        if all(type(row) is np.ndarray and row.dtype == rows[0].dtype for row in rows):
+            return _of_array(op, _stacked(op, rows, shape))
+        if not are_lists and any(map(columns.is_frame, rows)):
+            return _stacked(op, [_bits(op, row) for row in rows], shape)
+        shape.append(len(rows[0]))
+        parts = rows if are_lists else list(map(columns.items_of, rows))
+        is_flat = len(parts) == 1 and type(parts[0]) is list
+        items = parts[0] if is_flat else list(itertools.chain.from_iterable(parts))
+    return _of_items(op, items, shape)
 
 
-def _first_items(column: Any) -> Any:
-    return column[:1] if isinstance(column, list | tuple) else [column]
-
-
-def _around(op: str, nulls: np.ndarray, others: Any) -> np.ndarray:
-    bits, values = np.full(nulls.shape, _MISSING, "uint64"), _of_array(op, np.asarray(others))
-    if values.ndim > 1:
+def _stacked(op: str, arrays: list[np.ndarray], shape: Sequence[int]) -> np.ndarray:
+    if len({array.shape for array in arrays}) > 1:
         raise _refusal(op, "lists")
-    bits[~nulls] = values
-    return bits
+    return np.stack(arrays).reshape(*shape, *arrays[0].shape)
+
+
+def _is_row(item: Any) -> bool:
+    is_sequence = hasattr(item, "__len__") and hasattr(item, "__getitem__")
+    is_single = isinstance(item, (*_TEXTS, Mapping, jax.core.Tracer))
+    return is_sequence and not is_single and getattr(item, "ndim", 1) > 0
 
 
 def _of_array(op: str, values: np.ndarray) -> np.ndarray:
-    if values.dtype.kind in "biu" or values.size == 0:
+    if values.size == 0:
+        return np.zeros(values.shape, "uint64")
+    if values.dtype.kind in "biu":
         return values.astype("uint64")
-    if values.dtype.kind not in "OSUT":
+    is_raw = values.dtype.type is np.void and values.dtype.names is None
+    if values.dtype.kind not in "OSUT" and not is_raw:
         raise _refusal(op, f"values of {values.dtype}")
-    items = values.ravel().tolist()
+    return _of_items(op, values.ravel().tolist(), values.shape)
+
+
+def _of_items(op: str, items: list[Any], shape: Sequence[int]) -> np.ndarray:
     try:
-        bits = np.fromiter(_of_strings(items), "uint64", len(items))
-    except TypeError:  # They are not all strings.
-        bits = np.fromiter((_of_item(op, item) for item in items), "uint64", len(items))
-    return bits.reshape(values.shape)
+        return np.fromiter(_of_strings(items), "uint64", len(items)).reshape(shape)
+    except (TypeError, ValueError):  # They are not all strings.
+        kinds = set(map(type, items))
+    if not all(issubclass(kind, (*_TEXTS, *_INTEGERS, float, type(None))) for kind in kinds):
+        items = list(map(_unwrapped, items))
+        kinds = set(map(type, items))
+    if _is_mix(kinds):
+        _check_each_column(op, items, shape[-1] if len(shape) > 1 else 1)
+    encoders = {kind: _encoder(kind) for kind in kinds}
+    bits = (encoders[type(item)](op, item) for item in items)
+    return np.fromiter(bits, "uint64", len(items)).reshape(shape)
+
+
+def _unwrapped(item: Any) -> Any:
+    """Returns the value inside an Arrow scalar, or inside an array that has no axes."""
+    if isinstance(item, np.ndarray | jax.Array) and not isinstance(item, jax.core.Tracer):
+        return None if item is np.ma.masked else np.asarray(item)[()]
+    return columns.unwrapped(item)
+
+
+def _is_mix(kinds: set[type]) -> bool:
+    return all(any(issubclass(kind, each) for kind in kinds) for each in (_TEXTS, _INTEGERS))
+
+
+def _check_each_column(op: str, items: list[Any], count: int) -> None:
+    """The rows of a table may hold both integers and strings, but no one column may."""
+    for column in (items[i::count] for i in range(count)):
+        if _is_mix(set(map(type, column))):
+            text, number = (
+                reprlib.repr(next(item for item in column if isinstance(item, kinds)))
+                for kinds in (_TEXTS, _INTEGERS)
+            )
+            raise TypeError(
+                f"{op}: a column holds a mix of integers and strings, such as {number} and {text}. "
+                "7 and '7' have different keys, so convert them all to one type. If the column "
+                "comes from a CSV file, read it again with a dtype."
+            )
 
 
 def _of_strings(items: list[Any]) -> Iterator[int]:
@@ -132,18 +160,49 @@ class _KnownStrings(dict[str, int]):
         return bits
 
 
-def _of_item(op: str, item: Any) -> int:
-    if isinstance(item, str | bytes | bytearray):
-        return xxh3_64_intdigest(item.encode() if isinstance(item, str) else item)
-    if isinstance(item, int | numbers.Integral | np.bool_):
-        if not -(2**63) <= int(item) < 2**64:
-            raise ValueError(f"{op}: the integer {item} does not fit in 64 bits")
-        return int(item) % 2**64
-    if is_null(item):
+def _encoder(kind: type) -> Callable[[str, Any], int]:
+    """Returns the function that gives the key of an item of this type."""
+    if issubclass(kind, str):
+        return lambda _, item: xxh3_64_intdigest(str.encode(item))
+    if issubclass(kind, uuid.UUID):
+        return lambda _, item: xxh3_64_intdigest(item.bytes)
+    if issubclass(kind, _TEXTS):
+        return _of_buffer
+    if issubclass(kind, decimal.Decimal):
+        return _of_decimal
+    # NumPy counts a duration as an integer.
+    is_integer = issubclass(kind, _INTEGERS) and not issubclass(kind, np.timedelta64)
+    return _of_integer if is_integer else _of_null
+
+
+def _of_buffer(op: str, item: Any) -> int:
+    if isinstance(item, np.void) and item.dtype.names is not None:
+        raise _refusal(op, f"values of {item.dtype}")
+    return xxh3_64_intdigest(item if isinstance(item, bytes) else bytes(memoryview(item)))
+
+
+def _of_decimal(op: str, item: decimal.Decimal) -> int:
+    if not item.is_finite() or int(item.as_tuple().exponent) < 0:
+        raise _refusal(op, repr(item))
+    if item.adjusted() > 20 and item:  # `int` would write out every digit of a huge exponent.
+        raise ValueError(f"{op}: the integer {item} does not fit in 64 bits")
+    return _of_integer(op, item)
+
+
+def _of_integer(op: str, item: Any) -> int:
+    if not -(2**63) <= (value := int(item)) < 2**64:
+        raise ValueError(
+            f"{op}: the integer {item} does not fit in 64 bits. Convert the column to strings."
+        )
+    return value % 2**64
+
+
+def _of_null(op: str, item: Any) -> int:
+    if columns.is_null(item):
         return _MISSING
-    if isinstance(item, np.ndarray | jax.Array) and item.ndim == 0:
-        return _of_item(op, item.item())
-    raise _refusal(op, "lists" if isinstance(item, list | tuple | np.ndarray) else repr(item))
+    if isinstance(item, jax.core.Tracer):
+        raise TypeError(f"{op}: it runs on the host. Under jit, use ja.keys.from_ids.")
+    raise _refusal(op, "lists" if _is_row(item) else repr(item)[:100])
 
 
 def _refusal(op: str, got: str) -> TypeError:

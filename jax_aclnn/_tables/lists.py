@@ -1,25 +1,26 @@
-"""Turns a column of lists into ids and offsets. It imports only the column's own library."""
+"""Turns a column of lists into ids and offsets."""
 
 import itertools
-import sys
 from typing import Any
 
 import jax
 import numpy as np
 
-from jax_aclnn._core import arguments
-from jax_aclnn._core.columns import is_from, is_null
+from jax_aclnn._core import arguments, columns
 from jax_aclnn._keys.encoding import keys_of
 from jax_aclnn._keys.hashing import ALL_ONES
 
 _OP = "Ragged.from_lists"
+_MOST_SHARDS = 2**20
+_MOST_PADDING = 2**28  # This counts the padded places of all the shards.
 
 
 def ragged_arrays(
     column: Any, size: int | None, weights: Any, shards: int | None, keys: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
     """The ids, the offsets and the weights of a `Ragged`."""
-    if is_from("scipy.sparse", column, "sparray", "spmatrix"):
+    shards = None if shards is None else _as_shards(shards)
+    if columns.is_from("scipy.sparse", column, "sparray", "spmatrix"):
         if weights is not None or column.ndim != 2:
             raise ValueError(f"{_OP}: a sparse matrix must be 2-D, and its values are the weights")
         matrix = column.tocsr()
@@ -43,17 +44,14 @@ def ragged_arrays(
 
 def _flattened(name: str, column: Any) -> tuple[Any, np.ndarray]:
     """All the values in a form that NumPy reads, and the offsets of the lists."""
-    if is_from("pandas", column, "Series") and hasattr(column.dtype, "pyarrow_dtype"):
-        column = sys.modules["pyarrow"].array(column)
-    if is_from("pyarrow", column, "Array", "ChunkedArray"):
-        return _from_arrow(name, column)
-    if is_from("polars", column, "Series"):
-        return _from_polars(name, column)
+    column = columns.converted(column)
+    if columns.is_arrow(column):
+        if lists := columns.arrow_lists(column):
+            return lists
+        raise _not_lists(name, f"a column of {column.type}")
     if isinstance(column, np.ndarray | jax.Array) and column.ndim == 2:
-        values = column.ravel()  # As a list, a masked array has None for each masked entry.
-        return values.tolist() if np.ma.is_masked(values) else values, np.arange(
-            len(column) + 1
-        ) * column.shape[1]
+        values, offsets = column.ravel(), np.arange(len(column) + 1) * column.shape[1]
+        return columns.items_of(values) if np.ma.is_masked(values) else values, offsets
     if (
         isinstance(column, str | bytes | dict)
         or getattr(column, "ndim", 1) != 1
@@ -61,62 +59,27 @@ def _flattened(name: str, column: Any) -> tuple[Any, np.ndarray]:
         or not np.iterable(column)
     ):
         raise _not_lists(name, f"a {type(column).__name__}")
-    bags: list[Any] = [() if is_null(bag) else bag for bag in column]
-    for i, bag in enumerate(bags):
-        if (
-            isinstance(bag, str | bytes | dict)
-            or not hasattr(bag, "__len__")
-            or getattr(bag, "ndim", 1) != 1
-        ):
-            raise _not_lists(name, f"{bag!r} at position {i}")
-    offsets, filled = _offsets_of([len(bag) for bag in bags]), [bag for bag in bags if len(bag)]
+    bags = [bag if type(bag) is list else _as_bag(name, i, bag) for i, bag in enumerate(column)]
+    offsets, filled = columns.offsets_of(list(map(len, bags))), [bag for bag in bags if len(bag)]
     # Joining arrays of different dtypes could turn integers into floats.
     if filled and all(type(bag) is np.ndarray and bag.dtype == filled[0].dtype for bag in filled):
         return np.concatenate(filled), offsets
-    return list(
-        itertools.chain.from_iterable(
-            bag.tolist() if hasattr(bag, "tolist") else bag for bag in filled
-        )
-    ), offsets
+    return list(itertools.chain.from_iterable(map(columns.items_of, filled))), offsets
+
+
+def _as_bag(name: str, position: int, bag: Any) -> Any:
+    if type(bag) is not np.ndarray:
+        bag = columns.unwrapped(bag)
+        if columns.is_null(bag):
+            return ()
+    is_single = isinstance(bag, str | bytes | bytearray | dict)
+    if is_single or not hasattr(bag, "__len__") or getattr(bag, "ndim", 1) != 1:
+        raise _not_lists(name, f"{bag!r} at position {position}")
+    return bag
 
 
 def _not_lists(name: str, got: str) -> TypeError:
     return TypeError(f"{_OP}: {name} must hold a list for each example, got {got}")
-
-
-def _offsets_of(lengths: Any) -> np.ndarray:
-    offsets = np.zeros(len(lengths) + 1, "int64")
-    np.cumsum(lengths, out=offsets[1:])
-    return offsets
-
-
-def _from_arrow(name: str, column: Any) -> tuple[Any, np.ndarray]:
-    import pyarrow as pa
-    import pyarrow.compute as pc
-
-    if pa.types.is_null(column.type):
-        return [], np.zeros(len(column) + 1, "int64")
-    if not hasattr(column.type, "value_field"):
-        raise _not_lists(name, f"a column of {column.type}")
-    if isinstance(column, pa.ListArray | pa.LargeListArray) and column.null_count == 0:
-        offsets = column.offsets.to_numpy()
-        return column.flatten(), offsets - offsets[0] if offsets[0] else offsets
-    return pc.list_flatten(column), _offsets_of(
-        pc.list_value_length(column).fill_null(0).to_numpy()
-    )
-
-
-def _from_polars(name: str, column: Any) -> tuple[Any, np.ndarray]:
-    import polars as pl
-
-    if column.dtype in (pl.Null, pl.Object):
-        return _flattened(name, column.to_list())
-    if column.dtype not in (pl.List, pl.Array):
-        raise _not_lists(name, f"a column of {column.dtype}")
-    column = column.arr.to_list() if column.dtype == pl.Array else column
-    lengths = column.list.len().fill_null(0)
-    filled = column.filter(lengths > 0)
-    return filled.explode() if len(filled) else [], _offsets_of(lengths.to_numpy())
 
 
 def _check_alike(offsets: np.ndarray, of_weights: np.ndarray) -> None:
@@ -125,7 +88,8 @@ def _check_alike(offsets: np.ndarray, of_weights: np.ndarray) -> None:
             f"{_OP}: there are {len(offsets) - 1} lists of ids, "
             f"and {len(of_weights) - 1} of weights"
         )
-    for i in np.flatnonzero(offsets != of_weights)[:1]:
+    if (differ := offsets != of_weights).any():
+        i = differ.argmax()
         raise ValueError(
             f"{_OP}: list {i - 1} has {offsets[i] - offsets[i - 1]} ids, "
             f"and {of_weights[i] - of_weights[i - 1]} weights"
@@ -166,8 +130,14 @@ def _as_weights(values: Any) -> np.ndarray:
     )
 
 
+def _as_shards(shards: Any) -> int:
+    if not 1 <= (shards := arguments.as_int(_OP, "shards", shards)) <= _MOST_SHARDS:
+        raise ValueError(f"{_OP}: shards must be from 1 to 2**20, got {shards}")
+    return shards
+
+
 def _bags_per_shard(offsets: np.ndarray, shards: int) -> int:
-    if (shards := arguments.as_int(_OP, "shards", shards)) < 1 or (len(offsets) - 1) % shards:
+    if (len(offsets) - 1) % shards:
         raise ValueError(
             f"{_OP}: a batch of {len(offsets) - 1} does not divide into {shards} shards"
         )
@@ -188,15 +158,21 @@ def _padded(
     if size is None and shards is None:
         return values
     count = 1 if shards is None else shards
-    parts = np.split(values, offsets[_bags_per_shard(offsets, count) * np.arange(1, count)])
-    longest = max(map(len, parts))
+    cuts = offsets[_bags_per_shard(offsets, count) * np.arange(count + 1)]
+    lengths = np.diff(cuts)
+    longest = int(lengths.max())
     size = longest if size is None else arguments.as_int(_OP, "size", size)
     if longest > size:
         whose = "the batch has" if shards is None else "a shard has"
         raise ValueError(f"{_OP}: {whose} {longest} ids, which is more than size={size}")
+    if count * size - len(values) > _MOST_PADDING:
+        raise ValueError(
+            f"{_OP}: a batch may have at most 2**28 places of padding, but {count} x size={size} "
+            f"places would hold only {len(values)} ids"
+        )
     # Keys are padded with the missing key, so that a KeyMap gives the padding no id.
     padding = ALL_ONES if values.ndim == 2 else 0
     padded = np.full((count, size, *values.shape[1:]), padding, values.dtype)
-    for row, part in zip(padded, parts, strict=True):
-        row[: len(part)] = part
+    for shard in np.flatnonzero(lengths):
+        padded[shard, : lengths[shard]] = values[cuts[shard] : cuts[shard + 1]]
     return padded[0] if shards is None else padded

@@ -1,11 +1,15 @@
 """`ja.keys`, against the xxhash package."""
 
+import uuid
+from decimal import Decimal
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 import xxhash
 
@@ -15,6 +19,8 @@ from ops.conftest import strict_promotion  # noqa: F401
 from tables.test_columns import LIST_COLUMNS
 
 MISSING = 2**64 - 1
+UUID = uuid.UUID(int=0xABCD << 100)  # Its bytes end in zeros.
+TIMES = np.array([1, 2], "datetime64[ns]")
 
 
 def words(bits):
@@ -43,6 +49,11 @@ COLUMNS = {
     "Arrow, sliced": lambda items: pa.array(items + items)[len(items) :],
     "Arrow, chunked": lambda items: pa.chunked_array([(x := pa.array(items))[:1], x[1:]]),
     "Arrow, dictionary": lambda items: pa.array(items).dictionary_encode("encode"),
+    "Arrow, chunked dictionaries": lambda items: pa.chunked_array(
+        [(x := pa.array(items))[:1].dictionary_encode(), x[1:].dictionary_encode()]
+    ),
+    "Arrow, run-end encoded": lambda items: pc.run_end_encode(pa.array(items[:1] + items))[1:],
+    "Arrow scalars": lambda items: list(pa.array(items)),
     "polars": pl.Series,
 }
 
@@ -66,7 +77,20 @@ def test_any_column_gives_the_same_keys(kind, items):
 @pytest.mark.parametrize(
     ("column", "items"),
     [
-        ([2**64 - 2, -(2**63), "4", 4, np.int8(-3), float("nan")], [-2, 2**63, "4", 4, -3, None]),
+        ([2**64 - 2, -(2**63), 4, np.int8(-3), float("nan")], [-2, 2**63, 4, -3, None]),
+        ([jnp.array(3), np.array(4), True], [3, 4, 1]),
+        ([memoryview(b"ab"), memoryview(bytearray(b"cxd"))[::2]], [b"ab", b"cd"]),
+        (pl.Series([2**63 + 5, None, -2], dtype=pl.Int128), [2**63 + 5, None, -2]),
+        (pd.Series(["a", None], dtype=pd.ArrowDtype(pa.string_view())), ["a", None]),
+        (pd.Series(["a", None], dtype="string[python]"), ["a", None]),
+        ([UUID, None, UUID.bytes], [UUID.bytes, None, UUID.bytes]),
+        (pa.array([UUID.bytes, None], pa.uuid()), [UUID.bytes, None]),
+        (pl.Series([UUID], dtype=pl.Object), [UUID.bytes]),
+        (np.array([UUID.bytes], "V16"), [UUID.bytes]),
+        (list(np.array([UUID.bytes], "V16")), [UUID.bytes]),
+        ([Decimal(-7), Decimal("1e3"), None], [-7, 1000, None]),
+        (pa.array([Decimal(-7), None], pa.decimal32(9)), [-7, None]),
+        (pl.Series([2**63 + 5, None], dtype=pl.Decimal(38, 0)), [2**63 + 5, None]),
         (np.uint64([2**63 + 11]), [2**63 + 11]),
         (np.array([-3, 4], ">i2"), [-3, 4]),
         (np.array(["a", "bc"]), ["a", "bc"]),
@@ -97,6 +121,7 @@ def test_the_shape_is_kept(frame):
     rows = [[2**62 + 1, "a"], [3, None]]
     given = frame({"id": [2**62 + 1, 3], "name": ["a", None]}) if frame else rows
     assert_equal(ja.keys.encode(given), np.stack([words(map(key_of, row)) for row in rows]))
+    assert_equal(ja.keys.encode([given, given])[1], ja.keys.encode(given))
     assert_equal(ja.keys.encode("abc"), words([key_of("abc")])[0])
 
 
@@ -118,6 +143,23 @@ def test_lists_of_a_fixed_size_are_an_axis():
         (pa.array([1.5]), "float64"),
         (np.array(["2020"], "datetime64[D]"), "datetime"),
         ([2**64], "64 bits"),
+        (pl.Series([2**64], dtype=pl.Int128), "64 bits"),
+        ([Decimal("1e999999999")], "64 bits"),
+        (pa.array([Decimal("1.50")]), "1.50"),
+        ([7, None, "7"], "mix of integers and strings, such as 7 and '7'"),
+        (pd.Series(["7", 7]), "mix"),
+        (pd.Series(["7", 7], dtype="category"), "mix"),
+        ([np.array([7]), np.array(["7"])], "mix"),
+        ([[1, 7], [2, b"7"]], "mix"),
+        (list(TIMES), "datetime64"),
+        (list(TIMES - TIMES), "timedelta64"),
+        ([np.array(TIMES[0])], "datetime64"),
+        ([[1, 2], TIMES], "datetime64"),
+        (list(pa.array(TIMES)), "1970"),
+        (pd.Series(pd.period_range("2020", periods=2)), "Period"),
+        (pa.array(pd.period_range("2020", periods=2).array), "Period"),
+        (np.zeros(1, "i4,i4"), "f0"),
+        (np.zeros(1, jnp.bfloat16), "bfloat16"),
         ([["a"], ["b", "c"]], "from_lists"),
         (pl.Series([[1], [2, 3]]), "from_lists"),
     ],
@@ -198,10 +240,30 @@ def test_lists_of_strings_reach_a_table_set(kind):
     tags = ja.Ragged.from_lists(column, keys=True, size=5)
     assert_equal(tags.ids, words(map(key_of, ["a", None, "b", "a", None])))
     assert ja.Ragged.from_lists(column, keys=True, shards=2).ids.shape == (2, 3, 2)
-    tables = ja.TableSet({"t": ja.Table(9, 1)}, {"tags": ja.Feature("t", out_of_range="ignore")})
+    tables = ja.TableSet({"t": ja.Table(9, 1)}, {"tags": ja.Feature("t", out_of_range="pad")})
     params = tables.pack({"t": np.arange(9.0, dtype="float32")[:, None]})
     a, b = (xxh32(0, key_of(tag)) % 9 for tag in "ab")
     pooled = tables.lookup(params, {"tags": tags.with_ids(ja.keys.hash(tags.ids, 9))})
     assert_close(pooled["tags"][:, 0], np.float32([(a + b) / 2, 0, 0, a]))
     with refused("TableSet.lookup", "feature 'tags'", "Hash or map its keys"):
         tables.lookup(params, {"tags": tags})
+
+
+def test_nested_lists_of_any_kind_keep_their_shape():
+    block = np.arange(12).reshape(2, 3, 2)
+    forms = [block.tolist(), list(block), [list(x) for x in block], [block[0].tolist(), block[1]]]
+    for column in [*forms, list(jnp.asarray(block)), list(pa.array(block.tolist()))]:
+        assert_equal(ja.keys.encode(column), words(range(12)).reshape(2, 3, 2, 2))
+    assert ja.keys.encode([[], []]).shape == (2, 0, 2)
+    endless = []
+    endless.append(endless)
+    with refused("keys.encode", "lists"):
+        ja.keys.encode(endless)
+
+
+def test_lists_take_and_refuse_the_same_keys():
+    wide = pl.Series([[2**63 + 5], None, [1]], dtype=pl.List(pl.Int128))
+    assert_equal(ja.Ragged.from_lists(wide, keys=True).ids, words([2**63 + 5, 1]))
+    for column, pattern in [([[7], ["7"]], "mix"), ([[1], TIMES], "datetime64")]:
+        with refused("Ragged.from_lists", pattern):
+            ja.Ragged.from_lists(column, keys=True)

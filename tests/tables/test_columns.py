@@ -27,6 +27,10 @@ LIST_COLUMNS = {
     "Arrow, sliced, no nulls": lambda lists: pa.array([lists[0], *(b or [] for b in lists)])[1:],
     "Arrow, chunked": lambda lists: pa.chunked_array([(x := pa.array(lists))[:1], x[1:]]),
     "Arrow, large": lambda lists: pl.Series(lists).to_arrow(),
+    "Arrow scalars": lambda lists: list(pa.array(lists)),
+    "Arrow, run-end encoded": lambda lists: pa.RunEndEncodedArray.from_arrays(
+        np.arange(len(lists)) + 1, pa.array(lists)
+    ),
     "polars": pl.Series,
     "polars, sliced": lambda lists: pl.Series([lists[0], *lists])[1:],
 }
@@ -74,6 +78,9 @@ def test_the_values_of_a_sparse_matrix_are_its_weights(kind):
     [
         (LISTS, {"size": 2}, "3 ids.*size=2"),
         (LISTS, {"size": 1, "shards": 2}, "a shard has 2 ids"),
+        ([], {"shards": 10**7}, r"shards must be from 1 to 2\*\*20"),
+        (LISTS, {"size": 10**9}, r"at most 2\*\*28 places of padding"),
+        (LISTS, {"size": 2**27, "shards": 4}, r"at most 2\*\*28 places of padding"),
         (LISTS, {"shards": 3}, "4 does not divide into 3"),
         (LISTS, {"weights": [[1.0], [], [], [1.0]]}, "list 0 has 2 ids, and 1 weights"),
         (LISTS, {"weights": [[1.0, None], [], [], [1.0]]}, "weights.*null"),
@@ -114,6 +121,11 @@ def test_integers_in_the_other_dtypes_of_pandas(dtype):
 
 def test_a_list_of_integers_never_passes_through_floats():
     assert_equal(ja.embedding(W, [2**64 - 2, 4], out_of_range="wrap"), W[[2, 1]])
+
+
+def test_a_column_of_only_nulls_has_empty_lists_whatever_its_type():
+    for column in (pd.Series([None], dtype="string"), pa.array([None], pa.float64())):
+        assert_equal(arrays_of(ja.Ragged.from_lists(column)), (i32([]), i32([0, 0]), None))
 
 
 def test_plain_lists_import_no_library():
