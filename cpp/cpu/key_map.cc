@@ -2,6 +2,7 @@
 // order. So the ids do not depend on the number of threads.
 #include "args/key_map.h"
 
+#include <algorithm>
 #include <bit>
 #include <vector>
 
@@ -83,9 +84,11 @@ class KeyInsertion {
   }
 
  private:
+  // One sight of a key that the map does not hold.
   struct Miss {
-    int32_t position, first;  // In the batch: its own, and the first of the same key.
-    bool admitted;            // Of a first one: at any sight of its key.
+    int32_t position;  // This is where the sight lies in the batch.
+    int32_t first;     // This is the position of the same key's first sight.
+    bool admitted;     // A key's first sight has this set if any of its sights was lucky.
   };
 
   uint64_t Key(int64_t position) const { return KeyAt(op_.keys.data, position); }

@@ -3,7 +3,6 @@
 // The words come from a user's checkpoint, so no id in them is trusted and every loop is bounded.
 #pragma once
 
-#include <algorithm>
 #include <cstring>
 
 #include "core/buffer.h"
@@ -36,9 +35,7 @@ constexpr int64_t ScaleHash(uint64_t hash, int64_t bound) {
 class KeySlots {
  public:
   explicit KeySlots(const Buffer& slots)
-      : slots_(reinterpret_cast<Slot*>(slots.data)),
-        count_(slots.dims[0]),
-        most_probes_(std::min(count_, kLongestRun)) {}
+      : slots_(reinterpret_cast<Slot*>(slots.data)), count_(slots.dims[0]) {}
 
   // Fetches the first few slots that a search for `key` will read.
   void Prefetch(uint64_t key) const {
@@ -47,7 +44,7 @@ class KeySlots {
     FetchSoon(reinterpret_cast<void*>(home + 4 * sizeof(Slot) - 1));
   }
 
-  // The key's id, or kNoId.
+  // Returns the key's id, or kNoId if the key is absent.
   uint32_t Find(uint64_t key) const { return slots_[Seek(key)].id; }
 
   void Add(uint64_t key, uint32_t id) const {
@@ -60,7 +57,7 @@ class KeySlots {
     int64_t gap = Seek(key);
     if (slots_[gap].id != id) ThrowDamagedKeyMap();
     for (int64_t at = Next(gap), probes = 0; slots_[at].id != kNoId; at = Next(at)) {
-      if (++probes >= most_probes_) ThrowDamagedKeyMap();
+      if (++probes >= count_) ThrowDamagedKeyMap();
       if (Distance(Home(slots_[at].key()), at) < Distance(gap, at)) continue;
       slots_[gap] = slots_[at];
       gap = at;
@@ -78,24 +75,22 @@ class KeySlots {
     uint32_t low, high, id;
   };
 
-  // At most 5 slots in 8 are taken, so a run this long has a chance below 1e-70.
-  static constexpr int64_t kLongestRun = 2048;
-
   int64_t Home(uint64_t key) const { return ScaleHash(MixBits(key), count_); }
   int64_t Next(int64_t at) const { return at + 1 == count_ ? 0 : at + 1; }
   int64_t Distance(int64_t from, int64_t to) const { return to - from + (to < from ? count_ : 0); }
 
-  // The slot that holds `key`, or the empty one where it belongs.
+  // Returns the slot that holds `key`, or the empty one where it belongs. Keys that were chosen to
+  // collide can make a run of any length, so only a table with no empty slot counts as damaged.
   int64_t Seek(uint64_t key) const {
     int64_t at = Home(key);
-    for (int64_t probes = 0; probes < most_probes_; ++probes, at = Next(at)) {
+    for (int64_t probes = 0; probes < count_; ++probes, at = Next(at)) {
       if (slots_[at].key() == key || slots_[at].id == kNoId) return at;
     }
     ThrowDamagedKeyMap();
   }
 
   Slot* slots_;
-  int64_t count_, most_probes_;
+  int64_t count_;
 };
 
 }  // namespace jax_aclnn

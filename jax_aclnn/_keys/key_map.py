@@ -8,11 +8,13 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jax_aclnn._backends import BACKENDS
 from jax_aclnn._core import arguments
 from jax_aclnn._core.arguments import ArrayInput
+from jax_aclnn._core.arrays import varying_axes
+from jax_aclnn._core.bounds import checked_ids
 from jax_aclnn._core.primitive import Params
 from jax_aclnn._keys.hashing import ALL_ONES, as_keys
 from jax_aclnn._keys.primitives import InsertParams, Keyed, find_keys_p, insert_keys_p
@@ -29,7 +31,8 @@ class KeyMap:
     """Gives distinct keys distinct ids below `capacity`. It holds no arrays, and runs on the CPU.
 
     Args:
-        capacity: How many keys it can hold, which is the rows of the table that it serves.
+        capacity: How many keys it can hold, which is the rows of the table that it serves. It is
+            at most 2**31 - 2, because ids are int32.
         evict: What a new key gets when the map is full. With None it gets -1. With `"lru"` it takes
             the id of a key that has not been inserted for long.
         admit: The chance that a new key gets in, each time that `insert` sees it.
@@ -65,7 +68,7 @@ class KeyMap:
         }
 
     def find(self, state: State, keys: ArrayInput) -> Array:
-        """The int32 id of each key, or -1 if it is absent or missing."""
+        """The int32 id of each key, or -1 if it is absent or missing, which `"pad"` skips."""
         op = "KeyMap.find"
         state = self._checked(op, state)
         x = Keyed(as_keys(op, keys), state["slots"], state["counters"])
@@ -82,7 +85,8 @@ class KeyMap:
         """
         op = "KeyMap.insert"
         old = self._checked(op, state)
-        x = Keyed(as_keys(op, keys), old["slots"], old["counters"], old["keys"], old["stamps"])
+        keys = _same_on_all_devices(op, as_keys(op, keys))
+        x = Keyed(keys, old["slots"], old["counters"], old["keys"], old["stamps"])
         p = InsertParams(op=op, backend=BACKENDS["cpu"], evicts=bool(self.evict), admit=self.admit)
         ids, fresh, *new = insert_keys_p(x, p)
         return ids, fresh, dict(zip(("slots", "counters", "keys", "stamps"), new, strict=True))
@@ -143,6 +147,26 @@ class KeyMap:
 
 
 _refill = jax.jit(KeyMap.insert, static_argnums=0, donate_argnums=1)
+
+
+def _same_on_all_devices(op: str, keys: Array) -> Array:
+    """Returns `keys`, after a check that the devices of an untyped shard_map agree on them.
+
+    Devices that inserted different keys would give them the same ids. With `check_vma`, JAX itself
+    refuses to take such states for one.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    manual = [axis for axis in mesh.manual_axes if mesh.shape[axis] > 1]
+    axes = tuple(axis for axis in manual if axis not in varying_axes(lax.axis_index(axis)))
+    if not axes or keys.size == 0:
+        return keys
+    differ = (lax.pmax(keys, axes) != keys).any().astype("uint32")
+    p = Params(op=f"{op}, whose keys differ between devices", backend=BACKENDS["cpu"])
+    advice = (
+        "Under pmap or shard_map(check_vma=False), every device must insert the same keys. "
+        "Gather them with jax.lax.all_gather, or call insert outside."
+    )
+    return keys + checked_ids(differ, 1, 0, p, advice)  # The sum keeps the check in the program.
 
 
 def _saturated(words: Array) -> Array:

@@ -216,6 +216,7 @@ def test_errors():
     state, zeros = keymap.init(), jax.tree.map(jnp.zeros_like, keymap.init())
     for op, pattern, call in [
         ("KeyMap", "capacity", lambda: ja.KeyMap(0)),
+        ("KeyMap", "capacity must be from 1 to", lambda: ja.KeyMap(2**31 - 1)),
         ("KeyMap", "evict", lambda: ja.KeyMap(1, evict="lfu")),
         ("KeyMap", "admit", lambda: ja.KeyMap(1, admit=0)),
         ("KeyMap.find", "encode", lambda: keymap.find(state, [1, 2])),
@@ -233,3 +234,21 @@ def test_errors():
         jax.block_until_ready(keymap.insert(forgetful, encode([2])))
     with refused("KeyMap.find", "CPU device", "HostTables"):
         jax.jit(keymap.find).trace(state, keys).lower(lowering_platforms=("tpu",))
+
+
+def unmixed(bits):
+    """The key whose fmix64 is `bits`."""
+    for factor in (0xC4CEB9FE1A85EC53, 0xFF51AFD7ED558CCD):
+        bits = (bits ^ bits >> 33) * pow(factor, -1, 2**64) % 2**64
+    return bits ^ bits >> 33
+
+
+@pytest.mark.parametrize("capacity", [3000, 100_000])
+def test_keys_that_all_start_at_one_slot_get_their_own_ids(capacity):
+    colliding = np.uint64([unmixed(2**64 - 1 - i) for i in range(3000)]).view("int64").tolist()
+    model = Model(ja.KeyMap(capacity, evict="lru"))
+    model.insert(colliding)
+    taken = np.asarray(model.state["slots"])[:, 2] != 2**32 - 1
+    assert taken[-1] and taken[:2999].all()
+    model.insert(list(range(100, 600)))
+    model.check(absent=range(100))
