@@ -13,11 +13,12 @@ constexpr int64_t kTouchedRows = 4;
 // those of the next few rows are started together. With AVX-512 that pays only for long rows.
 constexpr bool ConvertsSlowly(int64_t values) { return kVectorBytes < 64 || values >= 256; }
 
-// For each run: calls add(k, row) for each of its rows, and then finish(run). The rows' bytes
-// [first_byte, first_byte + bytes) are fetched ahead.
+// For each run, of which the first starts at the listed row `begin`: calls add(k, row) for each of
+// its rows, and then finish(run). The rows' bytes [first_byte, first_byte + bytes) are fetched
+// ahead.
 template <typename Add, typename Finish>
-INLINE void ForRuns(const RunSums& job, int64_t first_byte, int64_t bytes, bool touches,
-                    const Add& add, const Finish& finish) {
+INLINE void ForRuns(const RunSums& job, int64_t begin, int64_t first_byte, int64_t bytes,
+                    bool touches, const Add& add, const Finish& finish) {
   const int64_t row_bytes = job.row_bytes;
   const int64_t* const rows = job.rows;
   const char* const table = job.table;
@@ -27,8 +28,8 @@ INLINE void ForRuns(const RunSums& job, int64_t first_byte, int64_t bytes, bool 
   const bool fetches = !job.is_cached,
              are_apart = job.pooled_stride_bytes > 2 * row_bytes && !job.bits;
   const RowPrefetcher fetch_pooled(job.pooled, job.pooled_stride_bytes, bytes, first_byte);
-  for (int64_t k = 0; fetches && k < ahead; ++k) prefetch(rows[k]);
-  for (int64_t run = 0, k = 0; run < job.runs; ++run) {
+  for (int64_t k = 0; fetches && k < ahead; ++k) prefetch(rows[begin + k]);
+  for (int64_t run = 0, k = begin; run < job.runs; ++run) {
     for (const int64_t end = job.ends[run]; k < end; ++k) {
       if (touches && fetches && k % kTouchedRows == 0) {
         for (int64_t i = kTouchedRows; i < 2 * kTouchedRows; ++i)
@@ -67,26 +68,39 @@ template <typename T, typename Sums>
     });
   };
   const bool touches = kIsHalf<T> && ConvertsSlowly(size);
-  ForRuns(job, first * sizeof(T), size * sizeof(T), touches, add, [&](int64_t run) INLINE_LAMBDA {
-    if (divisors)
-      sums.ForEach([&](auto& sum, int64_t, auto) INLINE_LAMBDA { sum /= divisors[run]; });
-    char* const pooled = job.pooled + run * job.pooled_stride_bytes;
-    if constexpr (kIsHalf<T>) {
-      if (job.widens) return store(reinterpret_cast<Sum*>(pooled));
-    }
-    store(reinterpret_cast<T*>(pooled));
-  });
+  ForRuns(job, 0, first * sizeof(T), size * sizeof(T), touches, add,
+          [&](int64_t run) INLINE_LAMBDA {
+            if (divisors)
+              sums.ForEach([&](auto& sum, int64_t, auto) INLINE_LAMBDA { sum /= divisors[run]; });
+            char* const pooled = job.pooled + run * job.pooled_stride_bytes;
+            if constexpr (kIsHalf<T>) {
+              if (job.widens) return store(reinterpret_cast<Sum*>(pooled));
+            }
+            store(reinterpret_cast<T*>(pooled));
+          });
+}
+
+// Returns the size as a constant, if the strip's type fixes it.
+template <typename Sums>
+INLINE auto SizeOf(int64_t size) {
+  if constexpr (std::is_integral_v<decltype(Sums::size)>) {
+    return size;
+  } else {
+    return decltype(Sums::size){};
+  }
 }
 
 // A strip counts bytes of codes. The biases are summed apart, which saves an addition for each
-// value.
+// value. `job.pooled` points at the strip's first value.
 template <int kBits, typename Sums>
-[[gnu::noinline]] void SumCodes(const RunSums job, int64_t first, decltype(Sums::size) size) {
+[[gnu::noinline]] void SumCodes(const RunSums job, int64_t begin, int64_t first,
+                                int64_t strip_bytes) {
+  const auto size = SizeOf<Sums>(strip_bytes);
   using Format = Quantized<kBits>;
   const int64_t code_bytes = job.row_bytes - Format::kFactorBytes;
   const float* const weights = reinterpret_cast<const float*>(job.weights);
   const float* const divisors = reinterpret_cast<const float*>(job.divisors);
-  Sums low{size}, high{size};  // At 8 bits there are only the first.
+  Sums low{size}, high{size};  // Codes of 8 bits use only `low`.
   float biases = 0;
   const auto add = [&](int64_t k, const char* row) INLINE_LAMBDA {
     const uint8_t* const bytes = reinterpret_cast<const uint8_t*>(row);
@@ -102,8 +116,7 @@ template <int kBits, typename Sums>
     });
   };
   const auto finish = [&](int64_t run) INLINE_LAMBDA {
-    float* const pooled = reinterpret_cast<float*>(job.pooled + run * job.pooled_stride_bytes) +
-                          first * Format::kPerByte;
+    float* const pooled = reinterpret_cast<float*>(job.pooled + run * job.pooled_stride_bytes);
     const auto value = [&](auto sum) INLINE_LAMBDA {
       return divisors ? (sum + biases) / divisors[run] : sum + biases;
     };
@@ -119,15 +132,82 @@ template <int kBits, typename Sums>
     biases = 0;
   };
   // The last strip fetches the factors too.
-  ForRuns(job, first, first + size == code_bytes ? size + Format::kFactorBytes : size,
+  ForRuns(job, begin, first, first + size == code_bytes ? size + Format::kFactorBytes : size,
           ConvertsSlowly(size), add, finish);
+}
+
+// The sum of the codes and that of the biases both grow with a run's length, and then cancel. So a
+// run of more than kLongRun rows is summed in short pieces, which are added up in float64.
+constexpr int64_t kLongRun = 256, kPieceRows = 8, kPiecesAtOnce = 32;
+
+// One strip of a quantized table's columns, with the instance of SumCodes that fits it.
+struct CodeStrip {
+  static constexpr int64_t kMostValues = 16 * kLanes<float>;
+
+  void Sum(const RunSums& job, int64_t begin) const { kernel(job, begin, first, bytes); }
+
+  void (*kernel)(RunSums, int64_t, int64_t, int64_t);
+  int64_t first, bytes;
+};
+
+INLINE void AddWidened(double* totals, const float* values, int64_t count) {
+  constexpr Constant<kLanes<double>> lanes;
+  using Doubles = Vector<double, kLanes<double>>;
+  int64_t i = 0;
+  for (; i + lanes <= count; i += lanes) {
+    const Doubles widened = __builtin_convertvector(Load(lanes, values + i), Doubles);
+    Store(totals + i, Load(lanes, totals + i) + widened);
+  }
+  for (; i < count; ++i) totals[i] += values[i];
+}
+
+// Sums the job's first run, which starts at the listed row `begin`.
+void SumLongRun(const RunSums& job, int64_t begin, const CodeStrip& strip) {
+  const int64_t values = strip.bytes * 8 / job.bits, end = job.ends[0];
+  double totals[CodeStrip::kMostValues] = {};
+  float sums[kPiecesAtOnce * CodeStrip::kMostValues];
+  int64_t ends[kPiecesAtOnce];
+  RunSums pieces = job;
+  pieces.ends = ends;
+  pieces.divisors = nullptr;
+  pieces.pooled = reinterpret_cast<char*>(sums);
+  pieces.pooled_stride_bytes = values * sizeof(float);
+  for (; begin < end; begin += kPiecesAtOnce * kPieceRows) {
+    pieces.runs = Min(kPiecesAtOnce, (end - begin + kPieceRows - 1) / kPieceRows);
+    for (int64_t p = 0; p < pieces.runs; ++p) ends[p] = Min(begin + (p + 1) * kPieceRows, end);
+    strip.Sum(pieces, begin);
+    for (int64_t p = 0; p < pieces.runs; ++p) AddWidened(totals, sums + p * values, values);
+  }
+  const double divisor = job.divisors ? *reinterpret_cast<const float*>(job.divisors) : 1;
+  for (int64_t i = 0; i < values; ++i)
+    reinterpret_cast<float*>(job.pooled)[i] = totals[i] / divisor;
+}
+
+// Sums each long run alone, and the short runs between them together.
+void SumStripOfCodes(const RunSums& job, const CodeStrip& strip) {
+  const auto start = [&](int64_t run) { return run ? job.ends[run - 1] : 0; };
+  for (int64_t first = 0, end = 0; first < job.runs; first = end) {
+    while (end < job.runs && job.ends[end] - start(end) <= kLongRun) ++end;
+    RunSums part = job;
+    part.ends += first;
+    part.runs = end - first;
+    part.pooled += first * job.pooled_stride_bytes + strip.first * 8 / job.bits * sizeof(float);
+    if (job.divisors) part.divisors += first * sizeof(float);
+    if (part.runs > 0) {
+      strip.Sum(part, start(first));
+    } else {
+      SumLongRun(part, start(end++), strip);
+    }
+  }
 }
 
 template <int kBits>
 void SumRunsOfCodes(const RunSums& job) {
   ForStrips<float, 2 * kBits>(
-      job.row_bytes - Quantized<kBits>::kFactorBytes,
-      [&](int64_t first, auto sums) { SumCodes<kBits, decltype(sums)>(job, first, sums.size); });
+      job.row_bytes - Quantized<kBits>::kFactorBytes, [&](int64_t first, auto sums) {
+        static_assert(sizeof(sums.vectors) * 8 / kBits <= CodeStrip::kMostValues * sizeof(float));
+        SumStripOfCodes(job, {SumCodes<kBits, decltype(sums)>, first, sums.size});
+      });
 }
 
 void SumRuns(const RunSums& job) {
