@@ -1,13 +1,16 @@
 #include "host/memory.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <vector>
 
 #if defined(__SSE2__)
 #include <emmintrin.h>
@@ -42,6 +45,69 @@ void Fill(const Workers& workers, char* to, const char* from, int64_t bytes) {
   });
 }
 
+#if defined(__linux__)
+constexpr uintptr_t kHugePage = 2 << 20;
+
+// A file of /proc or /sys. If it cannot be opened, every read gives nothing.
+class SystemFile {
+ public:
+  explicit SystemFile(const char* path) : descriptor_(open(path, O_RDONLY | O_CLOEXEC)) {}
+  SystemFile(const SystemFile&) = delete;
+  ~SystemFile() {
+    if (descriptor_ >= 0) close(descriptor_);
+  }
+
+  size_t Read(void* to, size_t bytes, off_t offset) const {
+    return std::max<ssize_t>(pread(descriptor_, to, bytes, offset), 0);
+  }
+
+  // A setting's file lists the choices, and has the one in force in brackets.
+  bool Says(const char* choice) const {
+    char text[128] = {};
+    Read(text, sizeof(text) - 1, 0);
+    return std::strstr(text, choice);
+  }
+
+ private:
+  const int descriptor_;
+};
+
+// MADV_COLLAPSE ignores the administrator's setting, so we read it ourselves. From Linux 6.8 on,
+// each size of page has a setting that overrides the general one, unless it says "inherit".
+bool SystemAllowsHugePages() {
+  const auto allows = [](const SystemFile& file) {
+    return file.Says("[always]") || file.Says("[madvise]");
+  };
+  const SystemFile general("/sys/kernel/mm/transparent_hugepage/enabled");
+  const SystemFile of_size("/sys/kernel/mm/transparent_hugepage/hugepages-2048kB/enabled");
+  return !of_size.Says("[never]") && (allows(of_size) || allows(general));
+}
+
+struct AddressRange {
+  uintptr_t begin, end;
+};
+
+// Returns the stretches of whole huge pages in `range` that no other process maps. Moving a page
+// that a forked child shares would give this process a copy of its own.
+std::vector<AddressRange> UnsharedParts(AddressRange range) {
+  constexpr uint64_t kPresentOrSwapped = uint64_t{3} << 62, kExclusive = uint64_t{1} << 56;
+  const auto may_be_shared = [](uint64_t page) {
+    return (page & kPresentOrSwapped) && !(page & kExclusive);
+  };
+  const SystemFile page_map("/proc/self/pagemap");
+  std::vector<uint64_t> pages(kHugePage / getpagesize());
+  const size_t bytes = pages.size() * sizeof(uint64_t);
+  std::vector<AddressRange> parts;
+  for (uintptr_t at = range.begin; at < range.end; at += kHugePage) {
+    if (page_map.Read(pages.data(), bytes, at / kHugePage * bytes) != bytes) break;
+    if (std::ranges::any_of(pages, may_be_shared)) continue;
+    if (parts.empty() || parts.back().end != at) parts.push_back({at, at});
+    parts.back().end += kHugePage;
+  }
+  return parts;
+}
+#endif
+
 }  // namespace
 
 bool HugePagesEnabled() { return huge_pages_enabled; }
@@ -57,12 +123,12 @@ void AdviseHugePages([[maybe_unused]] void* data, int64_t bytes) {
 }
 
 // An array that has been freed may have left its address to another, so each address is tried again
-// now and then. That is quick if its pages are huge already, and is rare if it was slow.
+// now and then. So is an array whose pages a child shared, since the child may have ended. A try is
+// quick if the pages are huge already, and the next one comes later if it was slow.
 void MoveToHugePages([[maybe_unused]] const Buffer& array) {
 #if defined(__linux__)
   using Clock = std::chrono::steady_clock;
   constexpr int kCollapse = 25;  // MADV_COLLAPSE, from Linux 6.1 on. Older headers lack it.
-  constexpr uintptr_t kHugePage = 2 << 20;
   if (array.bytes() < kHugePageThreshold || !huge_pages_enabled) return;
   static auto& mutex = *new std::mutex;
   static auto& next_tries = *new std::map<const char*, Clock::time_point>;
@@ -71,15 +137,21 @@ void MoveToHugePages([[maybe_unused]] const Buffer& array) {
   if (next_tries[array.data] > start) return;
   std::erase_if(next_tries, [&](const auto& entry) { return entry.second <= start; });
   lock.unlock();
-  AdviseHugePages(array.data, array.bytes());  // An older Linux then moves it in the background.
   const uintptr_t address = reinterpret_cast<uintptr_t>(array.data);
-  const uintptr_t first = CeilDiv(address, kHugePage) * kHugePage;
-  madvise(reinterpret_cast<void*>(first), (address + array.bytes() - first) / kHugePage * kHugePage,
-          kCollapse);
+  const AddressRange whole{(address + kHugePage - 1) / kHugePage * kHugePage,
+                           (address + array.bytes()) / kHugePage * kHugePage};
+  const auto parts = SystemAllowsHugePages() ? UnsharedParts(whole) : std::vector<AddressRange>();
+  const auto searched = Clock::now();
+  for (const auto [begin, end] : parts) {
+    // A Linux that cannot collapse pages at once takes this advice in the background.
+    madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+    madvise(reinterpret_cast<void*>(begin), end - begin, kCollapse);
+  }
   const auto end = Clock::now();
   lock.lock();
   next_tries[array.data] =
-      end + std::max<Clock::duration>(20 * (end - start), std::chrono::seconds(1));
+      end + std::max<Clock::duration>(
+                {200 * (searched - start), 20 * (end - searched), std::chrono::seconds(1)});
 #endif
 }
 

@@ -18,6 +18,7 @@ void AdviseHugePages(void* data, int64_t bytes);
 
 // For a table or a state that lives on from step to step, and is read at random. Moves it to huge
 // pages, which takes up to a second for each GB the first time, and saves most page walks after.
+// It leaves pages that a forked process shares, and does nothing if Linux has huge pages off.
 void MoveToHugePages(const Buffer& array);
 
 // Whether a result is so large that its stores should bypass the cache.

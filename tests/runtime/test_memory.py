@@ -1,8 +1,10 @@
-"""Memory that leaks, and memory that runs out."""
+"""Memory that leaks, that runs out, or that a forked child shares."""
 
 import gc
+import os
 import re
 import resource
+import time
 from pathlib import Path
 
 import jax
@@ -66,3 +68,49 @@ def run_out_of_scratch_space():
 
 def test_a_failed_scratch_allocation_raises_and_the_next_call_works():
     call_in_new_process(run_out_of_scratch_space)
+
+
+def mapped_bytes(field):
+    summary = Path("/proc/self/smaps_rollup").read_text()
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", summary)[1])
+
+
+def print_memory_of_training_beside_a_child():
+    """Prints the bytes that stop being shared, and those on huge pages once the child has ended."""
+    optimizer = ja.optim.sgd(0.1)
+
+    @jax.jit(donate_argnums=0)
+    def step(table):
+        grads = ja.sparse.grad(lambda table: ja.embedding(table, np.arange(8)).sum())(table)
+        updates, _ = optimizer.update(grads, optimizer.init(table), table)
+        return ja.optim.apply_updates(table, updates)
+
+    table = jnp.ones((1 << 19, 32)).block_until_ready()
+    step = step.lower(table).compile()
+    reader, writer = os.pipe()
+    if (child := os.fork()) == 0:
+        os.close(writer)
+        os.read(reader, 1)
+        os._exit(0)
+    shared = mapped_bytes("Shared_Dirty")
+    table = step(table).block_until_ready()
+    print(shared - mapped_bytes("Shared_Dirty"))
+    os.close(writer)
+    os.waitpid(child, 0)
+    deadline = time.monotonic() + 20 * can_collapse_pages()
+    while mapped_bytes("AnonHugePages") < 32 << 20 and time.monotonic() < deadline:
+        table = step(table).block_until_ready()
+        time.sleep(0.1)
+    print(mapped_bytes("AnonHugePages"))
+
+
+def can_collapse_pages():
+    setting = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    release = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+    return release >= (6, 1) and setting.exists() and "[never]" not in setting.read_text()
+
+
+def test_a_table_stays_shared_with_a_child_and_gets_huge_pages_after_it():
+    unshared, huge = map(int, call_in_new_process(print_memory_of_training_beside_a_child).split())
+    assert unshared < 32 << 20  # The table has 64 MiB.
+    assert huge >= 32 << 20 or not can_collapse_pages()
