@@ -1,8 +1,6 @@
 """Loads the extension and registers its handlers."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import jax
@@ -18,27 +16,6 @@ except ModuleNotFoundError as error:
     ) from error
 
 
-# Every jaxlib up to this version of the FFI takes all the older versions that can build us.
-_NEWEST_KNOWN_FFI = (0, 6)
-_TRIAL = """
-import importlib.util, sys, jax
-spec = importlib.util.spec_from_file_location("_native", sys.argv[1])
-native = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(native)
-jax.config.update("jax_platforms", "cpu")
-jax.devices()
-jax.ffi.register_ffi_target("trial", native.handlers()["embedding"])
-"""
-
-
-def _is_too_old_for(offered: tuple[int, ...]) -> bool:
-    """XLA drops old versions, and its headers do not say which. So another process asks it."""
-    if offered <= max(native.FFI_VERSION, _NEWEST_KNOWN_FFI):
-        return False
-    trial = subprocess.run([sys.executable, "-c", _TRIAL, native.__file__], capture_output=True)
-    return trial.returncode != 0 and b"API version" in trial.stderr
-
-
 def _check_ffi_version() -> None:
     # A handler that jaxlib does not accept would stop JAX's whole CPU back end from starting.
     header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
@@ -47,12 +24,6 @@ def _check_ffi_version() -> None:
         raise ImportError(
             f"jax_aclnn was built for XLA FFI {native.FFI_VERSION}, but jaxlib "
             f"{jaxlib.__version__} offers {offered}. Upgrade jaxlib, or reinstall jax_aclnn."
-        )
-    if _is_too_old_for(offered):
-        raise ImportError(
-            f"jax_aclnn was built for XLA FFI {native.FFI_VERSION}, which jaxlib "
-            f"{jaxlib.__version__} no longer accepts. Install an older jaxlib, or rebuild "
-            "jax_aclnn against this one with `pip install --no-build-isolation .`"
         )
 
 

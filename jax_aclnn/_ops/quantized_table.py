@@ -5,7 +5,7 @@ A row is its codes, then a scale and a bias, little-endian, and a value is `code
 
 import dataclasses
 import functools
-from types import ModuleType
+import sys
 from typing import Any
 
 import jax
@@ -19,7 +19,6 @@ from jax_aclnn._core.arguments import ArrayInput
 from jax_aclnn._core.arrays import positions_along, whole_along
 from jax_aclnn._core.bounds import checked_rows, fill_where
 from jax_aclnn._core.dtypes import FLOATS
-from jax_aclnn._core.imports import when_imported
 from jax_aclnn._ops.quantize_primitive import (
     FACTORS,
     Fault,
@@ -54,15 +53,21 @@ class QuantizedTable:
     float32. It has no gradient.
     """
 
-    data: Array  # uint8, with a row for each of the table's.
+    data: Array  # Each row of the table is one row of uint8 here.
     bits: int = dataclasses.field(metadata={"static": True})
 
     def __post_init__(self) -> None:
-        _register_with_flax()
+        register_with_flax()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        _register_with_flax()  # Unpickling skips `__post_init__`.
+        register_with_flax()  # Unpickling skips `__post_init__`.
+
+    def __repr__(self) -> str:
+        # A tree map may have put anything in place of the bytes, such as a sharding.
+        has_rows = len(getattr(self.data, "shape", ())) >= 2
+        contents = f"shape={self.shape}" if has_rows else f"data={self.data!r}"
+        return f"QuantizedTable({contents}, bits={self.bits})"
 
     @classmethod
     def from_packed(cls, data: ArrayInput, bits: int) -> "QuantizedTable":
@@ -79,7 +84,7 @@ class QuantizedTable:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of the values."""
+        """The shape of the values that the bytes stand for."""
         return (*self.data.shape[:-1], width_of(self.data.shape[-1], self.bits))
 
     def dequantize(self) -> Array:
@@ -88,19 +93,22 @@ class QuantizedTable:
         return jax.jit(decoded, static_argnums=1)(self.data, self.bits)
 
 
+def register_with_flax() -> None:
+    """If Flax is loaded, tells `flax.serialization` of the class, since it ignores pytrees."""
+    if "flax.serialization" in sys.modules:
+        _register_with_loaded_flax()
+
+
 @functools.cache
-def _register_with_flax() -> None:
-    """`flax.serialization` ignores JAX's pytrees, and has a registry of its own."""
+def _register_with_loaded_flax() -> None:
+    from flax import serialization
 
-    def register(serialization: ModuleType) -> None:
-        serialization.register_serialization_state(
-            QuantizedTable,
-            lambda table: {"data": table.data, "bits": table.bits},
-            lambda _, state: QuantizedTable(state["data"], int(state["bits"])),
-            override=True,
-        )
-
-    when_imported("flax.serialization", register)
+    serialization.register_serialization_state(
+        QuantizedTable,
+        lambda table: {"data": table.data, "bits": table.bits},
+        lambda _, state: QuantizedTable(state["data"], int(state["bits"])),
+        override=True,
+    )
 
 
 def _check_bytes(op: str, data: Array) -> None:

@@ -9,7 +9,7 @@ import pytest
 
 import jax_aclnn as ja
 from jax_aclnn import _native
-from processes import SEARCH_PATH, error_of, linux_only, output_of
+from processes import error_of, linux_only, output_of
 
 PRINT_INFO = "import json, jax_aclnn as ja; print(json.dumps(ja.info()))"
 
@@ -88,29 +88,8 @@ def test_an_older_jaxlib_is_refused_before_a_handler_is_registered(tmp_path):
     assert "Upgrade jaxlib" in output and output.endswith("\n0 registered")
 
 
-def test_an_unknown_jaxlib_that_accepts_our_version_works(tmp_path):
+def test_a_newer_jaxlib_is_accepted(tmp_path):
     assert re.fullmatch(r"[1-9]\d* registered", output_of(import_with_ffi(tmp_path, (0, 99))))
-
-
-# Every new interpreter runs this. Whatever handler it is given, the real XLA sees one of FFI 0.0.
-TOO_OLD = """
-import ctypes, jax
-
-@ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p))
-def outdated(frame):
-    extension = ctypes.cast(frame[1], ctypes.POINTER(ctypes.c_void_p))
-    metadata = ctypes.cast(extension[3], ctypes.POINTER(ctypes.c_int))
-    metadata[6] = metadata[7] = 0
-
-register = jax.ffi.register_ffi_target
-jax.ffi.register_ffi_target = lambda name, _: register(name, jax.ffi.pycapsule(outdated))
-"""
-
-
-def test_a_jaxlib_that_has_dropped_our_version_is_refused_before_registering(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(TOO_OLD)
-    output = output_of(import_with_ffi(tmp_path, (0, 99)), path=[tmp_path, *SEARCH_PATH])
-    assert "no longer accepts" in output and output.endswith("\n0 registered")
 
 
 def test_a_checkout_borrows_the_installed_extension(tmp_path):

@@ -220,17 +220,41 @@ def test_flax_saves_and_loads_a_table():
         assert_equal(ja.embedding(loaded, [0]), f32([ROW]))
 
 
-def test_flax_may_be_imported_after_a_table_is_made():
+def test_a_table_neither_imports_flax_nor_waits_for_it():
     pytest.importorskip("flax")
     program = """
 import sys, jax_aclnn as ja
-table = ja.quantize([[0, 15]], 4)
-assert "flax" not in sys.modules
+finders = list(sys.meta_path)
+ja.quantize([[0, 15]], 4)
+assert "flax" not in sys.modules and sys.meta_path == finders
 from flax.serialization import from_bytes, to_bytes
+table = ja.quantize([[0, 15]], 4)
 assert from_bytes(table, to_bytes(table)).dequantize().tolist() == [[0, 15]]
-assert not any("jax_aclnn" in type(finder).__module__ for finder in sys.meta_path)
 """
     finish(start("-c", program))
+
+
+def test_the_repr_has_the_shape_and_the_bits():
+    table = ja.quantize([ROW] * 3, 4)
+    assert repr(table) == "QuantizedTable(shape=(3, 8), bits=4)"
+    assert repr(jax.tree.map(lambda _: "leaf", table)) == "QuantizedTable(data='leaf', bits=4)"
+
+
+@each_bits
+@pytest.mark.parametrize(("mode", "width"), [("sum", 16), ("mean", 302)])
+def test_long_bags_among_short_ones_are_accurate(rng, bits, mode, width):
+    table = ja.quantize(f32(rng.normal(size=(5000, width))), bits)
+    offsets = i32(np.cumsum([0, 3, 60_000, 0, 256, 257, 300, 5]))
+    ids = i32(rng.integers(0, 5000, offsets[-1]))
+    weights = f32(rng.random(len(ids))) if mode == "sum" else None
+    values = np.float64(table.dequantize())
+    with ja.backend("cpu"):
+        pooled = ja.embedding_bag(table, ids, offsets[:-1], mode=mode, per_sample_weights=weights)
+    for got, begin, end in zip(np.asarray(pooled), offsets, offsets[1:], strict=False):
+        own = weights[begin:end] if mode == "sum" else np.ones(end - begin) / max(end - begin, 1)
+        expected = np.bincount(ids[begin:end], own, 5000) @ values
+        tolerance = 1e-6 if end - begin > 256 else 1e-4
+        assert abs(got - expected).max() <= tolerance * abs(expected).max()
 
 
 @pytest.mark.parametrize(
