@@ -38,8 +38,8 @@ def hash(keys: ArrayInput, rows: int, *, seed: ArrayInput = 0) -> Array:
     It is the XXH32 of the key's 8 little-endian bytes, modulo `rows`. `seed` may also be an array
     that broadcasts against the result.
 
-    >>> ja.keys.hash(ja.keys.encode([7, "a", None]), 1000).tolist()
-    [855, 831, -1]
+    >>> ja.keys.hash(ja.keys.encode([7, 8, None]), 1000).tolist()
+    [855, 442, -1]
     """
     op = "keys.hash"
     if not 1 <= (rows := arguments.as_int(op, "rows", rows)) <= 2**31:

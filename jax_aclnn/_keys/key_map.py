@@ -39,7 +39,7 @@ class KeyMap:
 
     >>> keymap = ja.KeyMap(100)
     >>> ids, fresh, state = keymap.insert(keymap.init(), ja.keys.encode([50, 9, 50, None]))
-    >>> ids.tolist(), fresh.tolist(), keymap.find(state, ja.keys.encode([9, "new"])).tolist()
+    >>> ids.tolist(), fresh.tolist(), keymap.find(state, ja.keys.encode([9, 12])).tolist()
     ([0, 1, 0, -1], [0, 1, -1, -1], [1, -1])
     """
 
