@@ -65,7 +65,8 @@ def _bits(op: str, column: Any) -> np.ndarray:
 
 def _of_lists(op: str, column: Any) -> np.ndarray:
     """NumPy would misread nested lists: it makes integers of times, and of a buffer's bytes."""
-    items, shape = [column], []
+    items: list[Any] = [column]
+    shape: list[int] = []
     while items and _is_row(columns.unwrapped(items[0])) and len(shape) < _MOST_AXES:
         are_lists = set(map(type, items)) == {list}
         rows = items if are_lists else list(map(columns.unwrapped, items))
@@ -77,8 +78,7 @@ def _of_lists(op: str, column: Any) -> np.ndarray:
             return _stacked(op, [_bits(op, row) for row in rows], shape)
         shape.append(len(rows[0]))
         parts = rows if are_lists else list(map(columns.items_of, rows))
-        is_flat = len(parts) == 1 and type(parts[0]) is list
-        items = parts[0] if is_flat else list(itertools.chain.from_iterable(parts))
+        items = list(parts[0] if len(parts) == 1 else itertools.chain.from_iterable(parts))
     return _of_items(op, items, shape)
 
 

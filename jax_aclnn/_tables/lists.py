@@ -59,7 +59,9 @@ def _flattened(name: str, column: Any) -> tuple[Any, np.ndarray]:
         or not np.iterable(column)
     ):
         raise _not_lists(name, f"a {type(column).__name__}")
-    bags = [bag if type(bag) is list else _as_bag(name, i, bag) for i, bag in enumerate(column)]
+    bags: list[Any] = [
+        bag if type(bag) is list else _as_bag(name, i, bag) for i, bag in enumerate(column)
+    ]
     offsets, filled = columns.offsets_of(list(map(len, bags))), [bag for bag in bags if len(bag)]
     # Joining arrays of different dtypes could turn integers into floats.
     if filled and all(type(bag) is np.ndarray and bag.dtype == filled[0].dtype for bag in filled):

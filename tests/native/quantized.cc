@@ -71,7 +71,9 @@ Example QuantizedBag(Draw& draw) {
   for (int64_t cell = 0; cell < pooled.size(); ++cell) {
     const auto& bag = call.bags[cell / call.width];
     double total = mode == "max" && !bag.empty() ? -INFINITY : 0;
-    double biases = 0;  // A sum adds these apart, which shows in the rounding of a long bag.
+    // A sum adds the biases apart, and that of a long bag starts afresh after every 8 rows.
+    double biases = 0, pieces = 0;
+    int64_t added = 0;
     for (const auto& member : bag) {
       const int64_t row = member.first_cell / call.width, code = code_at(row, cell % call.width);
       const double scale = factors.Real(2 * row), bias = factors.Real(2 * row + 1);
@@ -82,8 +84,12 @@ Example QuantizedBag(Draw& draw) {
       const double weight = mode == "sum" ? call.Factor(cell, member) : 1;
       total = rounded(total + rounded(code * rounded(scale * weight)));
       biases = rounded(biases + rounded(bias * weight));
+      if (bag.size() > 256 && ++added % 8 == 0) {
+        pieces += rounded(total + biases);
+        total = biases = 0;
+      }
     }
-    if (mode != "max") total = rounded(total + biases);
+    if (mode != "max") total = pieces + rounded(total + biases);
     pooled.SetReal(cell, mode == "mean" && !bag.empty() ? total / bag.size() : total);
   }
   call.example.operands.Add("table", table);
