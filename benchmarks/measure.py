@@ -103,6 +103,17 @@ def growth(small: Contest, large: Contest, method: Method) -> Row:
     return {"kind": "growth", "small": before, "large": after, "ratio": after["ms"] / before["ms"]}
 
 
+def added_cost(
+    plain: Callable[[], Any], changed: Callable[[], Any], method: Method, repeats: int = 1
+) -> Row:
+    """The median, over the rounds, of the time of `changed` over that of `plain`."""
+    entries = [_Entry(Contender(peers.OURS, "", x, x, repeats), 0, 0) for x in (plain, changed)]
+    plain(), changed()
+    _interleave(entries, method)
+    ratio = statistics.median(np.divide(entries[1].rounds, entries[0].rounds))
+    return {"kind": "cost", "ms": [entry.summary()["ms"] for entry in entries], "ratio": ratio}
+
+
 def peak_memory(contest: Contest) -> Row:
     """How far one call raises resident memory, result included, in each library's leanest spelling.
 

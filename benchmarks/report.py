@@ -78,6 +78,18 @@ KINDS: dict[str, tuple[Callable[[Row], Cells], str]] = {
         "Times are jax_aclnn's medians in ms. Growth includes the cost of outgrowing the cache "
         "and, under the default allocator, of a result too large for its pages to be reused.",
     ),
+    "cost": (
+        lambda row: {
+            "Without": _number(row["ms"][0]),
+            "With": _number(row["ms"][1]),
+            "Times as long": f"{row['ratio']:.3f}",
+        },
+        "Times are medians in ms. The last column is the median of the rounds' own ratios.",
+    ),
+    "interrupts": (
+        lambda row: {name: f"{n} of {row['count']}" for name, n in row["whole"].items()},
+        "How many interrupts left the model whole.",
+    ),
     "memory": (_memory, "Peak resident memory that one call adds, result included, in MiB."),
     "threads": (
         _threads,

@@ -20,6 +20,7 @@ from . import (
     measure,
     programs,
     retrieval,
+    safety,
     tables,
     threads,
     training,
@@ -454,6 +455,7 @@ SUITES = {
     # These two look for differences of a few percent.
     "overhead": Suite(OVERHEAD, turn_seconds=0.005, rounds=21),
     "programs": Suite(PROGRAMS, turn_seconds=0.03, rounds=21),
+    "safety": Suite(safety.CASES, turn_seconds=0.03, rounds=21),
     "scaling": Suite(SCALING),
     # With a fixed, low threshold, glibc maps each large block afresh and unmaps it once freed.
     "memory": Suite(MEMORY, environment={"GLIBC_TUNABLES": "glibc.malloc.mmap_threshold=65536"}),

@@ -39,11 +39,6 @@ class XlaChecked(Backend):
             r"\b(jvp|transpose)\(([^/]*)\)", _innermost, str(call.attributes.get("scope", ""))
         )
         fail = _failing(call.op, tuple({**call.attributes, "scope": scope.strip("/")}.items()))
-        mesh = jax.sharding.get_abstract_mesh()
-        # Outside a fully manual region, a callback on several devices aborts the process.
-        if others := set(mesh.axis_names) - set(mesh.manual_axes):
-            specs: Any = {"in_specs": jax.P(), "out_specs": jax.P()}
-            fail = jax.shard_map(fail, mesh=mesh, axis_names=others, check_vma=False, **specs)
         finding, value = call.array("finding"), call.array("value")
         return [lax.cond(finding[0] != 0, fail, _passing, finding, value)]
 

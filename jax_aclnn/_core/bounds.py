@@ -220,7 +220,7 @@ def _report_first(site: Site, bad: Array, values: Array, p: CheckParams) -> Arra
     if site.one_device:
         return values + site.run(call)[0]
     return values + workarounds.in_turn_with_collectives(
-        found, lambda: site.sum_over_devices(site.run(call)[0]), jnp.zeros((), values.dtype)
+        found, lambda: site.run_together(call), jnp.zeros((), values.dtype)
     )
 
 

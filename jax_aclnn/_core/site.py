@@ -66,19 +66,21 @@ class Site:
             call = dataclasses.replace(call, attributes={**call.attributes, "scope": self.scope})
         return self.backend.run(call)
 
-    def sum_over_devices(self, scalar: Array) -> Array:
-        """A collective, over the manual axes if there are any, and else over the others."""
-        if self.manual_axes:
-            return lax.psum(scalar, self.manual_axes)
+    def run_together(self, call: Call) -> Array:
+        """Runs a call on scalars on every device, and then sums its result in a collective."""
         axes = (*self.mesh.explicit_axes, *self.mesh.auto_axes)
-        return jax.shard_map(
-            lambda x: lax.psum(x, axes),
-            mesh=self.mesh,
-            axis_names=set(axes),
-            in_specs=PartitionSpec(),
-            out_specs=PartitionSpec(),
-            check_vma=False,
-        )(scalar)
+
+        def on_device(operands: Mapping[str, Any]) -> Array:
+            (result,) = self.run(dataclasses.replace(call, operands=operands))
+            return result if self.manual_axes else lax.psum(result, axes)
+
+        if axes:  # XLA would run a callback on the first device only.
+            specs: Any = {"in_specs": PartitionSpec(), "out_specs": PartitionSpec()}
+            on_device = jax.shard_map(
+                on_device, mesh=self.mesh, axis_names=set(axes), check_vma=False, **specs
+            )
+        result = on_device(call.operands)
+        return lax.psum(result, self.manual_axes) if self.manual_axes else result
 
     def whole_along(self, x: Array, axis: int) -> Array:
         """Makes XLA gather `x` over the automatic mesh axes. Its other axes may stay sharded."""
