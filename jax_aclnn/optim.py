@@ -20,7 +20,7 @@ from jax_aclnn._core.dtypes import INEXACT, widened
 from jax_aclnn._core.workarounds import widen
 from jax_aclnn._optim import rules, settings
 from jax_aclnn._optim.rows import reset_rows
-from jax_aclnn._optim.settings import UNSTORED_ZERO, Rate, Scalar
+from jax_aclnn._optim.settings import Rate, Scalar
 from jax_aclnn._optim.stepping import Settings, Transformation, optimizer
 from jax_aclnn._optim.updates import apply_updates
 from jax_aclnn._optim.wrappers import apply_if_finite, lazy
@@ -42,7 +42,9 @@ __all__ = [
 ]
 
 
-# Users' checkpoints hold these, so their names and fields must never change.
+# Users' checkpoints hold these, so their names and fields must never change. Under
+# `optax.inject_hyperparams` they also hold each setting whose default is a number. So a setting
+# that is added to a released optimizer defaults to None.
 class SgdState(NamedTuple):
     count: Array  # type: ignore[assignment]
 
@@ -64,7 +66,7 @@ class FtrlState(NamedTuple):
     linear: Any
 
 
-def sgd(learning_rate: Rate, *, weight_decay: Scalar = UNSTORED_ZERO) -> Transformation:
+def sgd(learning_rate: Rate, *, weight_decay: Scalar | None = None) -> Transformation:
     """Plain gradient descent, as `torch.optim.SGD`.
 
     >>> table, optimizer = jnp.zeros((3, 1)), ja.optim.sgd(0.5)
@@ -83,7 +85,7 @@ def adagrad(
     *,
     initial_accumulator_value: Scalar = 0.0,
     eps: Scalar = 1e-10,
-    weight_decay: Scalar = UNSTORED_ZERO,
+    weight_decay: Scalar | None = None,
 ) -> Transformation:
     """Adagrad, as `torch.optim.Adagrad`: the step is `-rate * g / (sqrt(sum of g**2) + eps)`.
 
@@ -96,19 +98,19 @@ def rowwise_adagrad(
     learning_rate: Rate,
     *,
     eps: Scalar = 1e-8,
-    initial_accumulator_value: Scalar = UNSTORED_ZERO,
-    weight_decay: Scalar = UNSTORED_ZERO,
+    initial_accumulator_value: Scalar | None = None,
+    weight_decay: Scalar | None = None,
 ) -> Transformation:
     """Adagrad with one sum for each row, of the mean of `g**2`: FBGEMM's exact row-wise Adagrad.
 
     For a scalar or a 1-D parameter, it is the same as `adagrad`.
     """
-    rule = rules.ROWWISE_ADAGRAD
-    return _adagrad(rule, learning_rate, initial_accumulator_value, eps, weight_decay)
+    initial = 0.0 if initial_accumulator_value is None else initial_accumulator_value
+    return _adagrad(rules.ROWWISE_ADAGRAD, learning_rate, initial, eps, weight_decay)
 
 
 def _adagrad(
-    rule: rules.Rule, learning_rate: Rate, initial: Scalar, eps: Scalar, weight_decay: Scalar
+    rule: rules.Rule, learning_rate: Rate, initial: Scalar, eps: Scalar, weight_decay: Scalar | None
 ) -> Transformation:
     eps = settings.checked_eps(rule.name, eps)
     return optimizer(
@@ -128,7 +130,7 @@ def lazy_adam(
     b1: Scalar = 0.9,
     b2: Scalar = 0.999,
     eps: Scalar = 1e-8,
-    weight_decay: Scalar = UNSTORED_ZERO,
+    weight_decay: Scalar | None = None,
 ) -> Transformation:
     """Adam on the rows that are named, as `torch.optim.SparseAdam`.
 
@@ -144,7 +146,7 @@ def rowwise_adam(
     b1: Scalar = 0.9,
     b2: Scalar = 0.999,
     eps: Scalar = 1e-8,
-    weight_decay: Scalar = UNSTORED_ZERO,
+    weight_decay: Scalar | None = None,
 ) -> Transformation:
     """`lazy_adam` with one second moment for each row, of the mean of `g**2`.
 
@@ -160,7 +162,7 @@ def _adam(
     b1: Scalar,
     b2: Scalar,
     eps: Scalar,
-    weight_decay: Scalar,
+    weight_decay: Scalar | None,
 ) -> Transformation:
     b1 = settings.checked(op, "b1", b1, below_one=True)
     b2 = settings.checked(op, "b2", b2, below_one=True)
@@ -188,6 +190,9 @@ def ftrl(
 ) -> Transformation:
     """Follow the regularised leader, as `keras.optimizers.Ftrl`. It needs `params` in `update`.
 
+    It starts from the weights that it finds: a cell keeps its value until its first gradient, and
+    moves on from there. From weights of 0 it is Keras's rule, which discards any others.
+
     A weight that `l1` removes is exactly 0. As in Keras's code, `l2` counts twice in the divisor of
     a weight. A step whose learning rate is 0 changes nothing.
 
@@ -199,6 +204,7 @@ def ftrl(
     """
     op, given = "ftrl", {"l1": l1, "l2": l2, "beta": beta}
     fixed = {name: settings.checked(op, name, value) for name, value in given.items()}
+    fixed["start"] = initial_accumulator_value
     fixed["power"] = -settings.checked(op, "learning_rate_power", learning_rate_power, sign=-1)
     return optimizer(
         op,

@@ -115,24 +115,38 @@ struct RowwiseAdam {
 };
 
 // `power` is the exponent of the sum of squares, which is not negative. A rate of 0 changes
-// nothing.
+// nothing. A cell whose sum of squares is still `start` has had no gradient. The class of this name
+// in jax_aclnn/_optim/rules.py explains what happens to such a cell.
 struct Ftrl {
   static constexpr RuleInfo kInfo = {.name = "ftrl",
-                                     .settings = {"rate", "power", "l1", "l2", "beta"},
+                                     .settings = {"rate", "power", "l1", "l2", "beta", "start"},
                                      .states = {{.name = "squares"}, {.name = "linear"}},
                                      .reads_weights = true};
 
   template <typename Math, typename Real>
   static void Update(const Math& math, RuleRow<Real> row, Real rate, Real power, Real l1, Real l2,
-                     Real beta, Real* __restrict squares, Real* __restrict linear) {
+                     Real beta, Real start, Real* __restrict squares, Real* __restrict linear) {
+    const Real past_start = start * (1 + static_cast<Real>(sizeof(Real) == 4 ? 0x1p-23 : 0x1p-52));
+    const auto magnitude = [](Real x) { return x < 0 ? -x : x; };
+    const auto excess_of = [=](Real sum) { return (sum < -l1 ? -l1 : sum > l1 ? l1 : sum) - sum; };
     const auto update = [=](const auto& raised) {
       const Real damping = 2 * l2 + beta / rate;
       for (int64_t i = 0; i < row.width; ++i) {
-        const Real before = raised(squares[i]);
-        const Real after = raised(squares[i] += row.step[i] * row.step[i]);
-        const Real sum = linear[i] += row.step[i] - (after - before) / rate * row.weights[i];
-        const Real excess = (sum < -l1 ? -l1 : sum > l1 ? l1 : sum) - sum;
-        row.step[i] = excess / (excess == 0 ? 1 : after / rate + damping) - row.weights[i];
+        const Real gradient = row.step[i], weight = row.weights[i];
+        const Real old_squares = squares[i], old_sum = linear[i], square = gradient * gradient;
+        const bool is_new = old_squares == start, waits = is_new & (square == 0);
+        const Real grown = old_squares + square;
+        const Real new_squares = grown == start ? past_start : grown;
+        const Real before = raised(old_squares), after = raised(new_squares);
+        const Real pull = (before / rate + damping) * weight;
+        const bool is_off = magnitude(excess_of(old_sum) - pull) > Real{1e-5} * magnitude(pull);
+        const Real sum =
+            (is_new & is_off ? -pull : old_sum) + (gradient - (after - before) / rate * weight);
+        const Real excess = excess_of(sum);
+        const Real step = excess / (excess == 0 ? 1 : after / rate + damping) - weight;
+        squares[i] = waits ? old_squares : new_squares;
+        linear[i] = waits ? old_sum : sum;
+        row.step[i] = waits ? 0 : step;
       }
     };
     if (rate == 0) {

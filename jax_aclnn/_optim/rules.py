@@ -23,6 +23,7 @@ class State(NamedTuple):
     field: str  # Its name in the optimizer's named tuple.
     per_row: bool = False  # It has one number for each row, and not for each cell.
     initial: str | None = None  # The optimizer's argument that gives its first value. None means 0.
+    from_weights: bool = False  # `Rule.first_state` gives its first value instead.
 
 
 class Rule:
@@ -32,6 +33,10 @@ class Rule:
 
     def apply(self, gradient: Array, named: Named, row_axis: int) -> tuple[Array, Named]:
         """The step, and the state after it."""
+        raise NotImplementedError
+
+    def first_state(self, named: Named) -> Array:
+        """The first value of the state that is `from_weights`. `named` holds no state."""
         raise NotImplementedError
 
     def needs_weights(self, settings: Collection[str]) -> bool:
@@ -103,28 +108,55 @@ class RowwiseAdam(Adam):
 
 
 class Ftrl(Rule):
-    """`power` is the exponent of the sum of squares. A rate of 0 changes nothing."""
+    """`power` is the exponent of the sum of squares. A rate of 0 changes nothing.
+
+    The rule computes each weight from the state alone, so the state must start out giving the
+    weight. But the weights or the rate may change between `init` and a cell's first gradient. So a
+    cell is "new" while its sum of squares is still `start`, and a new cell keeps its weight until
+    it has a gradient. Its `linear` is then centred again, unless it already gives the weight.
+    """
 
     name = "ftrl"
-    state = (*Adagrad.state, State("linear", "linear"))
+    state = (*Adagrad.state, State("linear", "linear", from_weights=True))
     reads_weights = True
 
+    def first_state(self, named: Named) -> Array:
+        return 0 - self._divisor(named["start"], named) * named["weights"]
+
     def apply(self, gradient: Array, named: Named, row_axis: int) -> tuple[Array, Named]:
-        rate, power, l1, l2, beta = (
-            _like(gradient, named[name]) for name in ("rate", "power", "l1", "l2", "beta")
-        )
-        moves, rate = rate != 0, jnp.where(rate == 0, 1, rate)
-        squares = named["squares"] + gradient * gradient
-        before, after = (
-            jnp.where(power == 0.5, jnp.sqrt(x), x**power) for x in (named["squares"], squares)
-        )
-        linear = named["linear"] + (gradient - (after - before) / rate * named["weights"])
-        excess = jnp.clip(linear, -l1, l1) - linear
-        weights = excess / jnp.where(excess == 0, 1, after / rate + (2 * l2 + beta / rate))
+        named = {name: _like(gradient, x) for name, x in named.items()}
+        weights, start, l1 = named["weights"], named["start"], named["l1"]
+        is_new, square = named["squares"] == start, gradient * gradient
+        moves = (named["rate"] != 0) & ~(is_new & (square == 0))
+        squares = named["squares"] + square
+        # A gradient that is too small to change the sum must still end the cell's being new.
+        squares = jnp.where(squares == start, start * (1 + jnp.finfo(start.dtype).eps), squares)
+
+        def excess_of(linear: Array) -> Array:
+            return jnp.clip(linear, -l1, l1) - linear
+
+        pull = self._divisor(named["squares"], named) * weights
+        is_off = abs(excess_of(named["linear"]) - pull) > 1e-5 * abs(pull)
+        growth = self._raised(squares, named) - self._raised(named["squares"], named)
+        linear = jnp.where(is_new & is_off, -pull, named["linear"])
+        linear += gradient - growth / self._rate(named) * weights
+        excess = excess_of(linear)
+        step = excess / jnp.where(excess == 0, 1, self._divisor(squares, named)) - weights
         state = {"squares": squares, "linear": linear}
-        return jnp.where(moves, weights - named["weights"], 0), {
+        return jnp.where(moves, step, 0), {
             name: jnp.where(moves, new, named[name]) for name, new in state.items()
         }
+
+    def _rate(self, named: Named) -> Array:
+        return jnp.where(named["rate"] == 0, 1, named["rate"])
+
+    def _raised(self, squares: Array, named: Named) -> Array:
+        return jnp.where(named["power"] == 0.5, jnp.sqrt(squares), squares ** named["power"])
+
+    def _divisor(self, squares: Array, named: Named) -> Array:
+        """With no `l1`, a weight is `-linear` over this."""
+        rate = self._rate(named)
+        return self._raised(squares, named) / rate + (2 * named["l2"] + named["beta"] / rate)
 
 
 SGD, ADAGRAD, ROWWISE_ADAGRAD, FTRL = Sgd(), Adagrad(), RowwiseAdagrad(), Ftrl()

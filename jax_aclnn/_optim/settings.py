@@ -13,11 +13,6 @@ from jax_aclnn._core.dtypes import HALVES
 Scalar = float | np.floating[Any] | Array
 Rate = Scalar | Callable[[Array], Any]
 
-# `optax.inject_hyperparams` stores each default that is a Python float in its state, and skips a
-# NumPy one. A setting that is added to a released optimizer has this default, so that the state in
-# older checkpoints still fits.
-UNSTORED_ZERO = np.float32(0)
-
 
 def checked(op: str, name: str, value: Any, *, below_one: bool = False, sign: int = 1) -> Any:
     """Returns `value` if it is a scalar that is 0 or has `sign`. A tracer may have any value."""

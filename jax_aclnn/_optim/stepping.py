@@ -1,5 +1,6 @@
 """Makes an optimizer of a rule, for trees of gradients that are dense or `RowGrad`s."""
 
+import functools
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -16,7 +17,15 @@ from jax_aclnn._optim.rules import SGD, Named, Rule, State
 from jax_aclnn._optim.step import StepOperands, StepParams, take_step
 from jax_aclnn._optim.updates import as_array, dtype_of_update
 from jax_aclnn._sparse import shortcuts
-from jax_aclnn._sparse.row_grad import RowGrad, ids_leaf, is_row_grad, terms_of, with_values
+from jax_aclnn._sparse.donation import replacing
+from jax_aclnn._sparse.row_grad import (
+    RowGrad,
+    has_no_ids,
+    ids_leaf,
+    is_row_grad,
+    terms_of,
+    with_values,
+)
 from jax_aclnn._sparse.terms import term_params
 
 Settings = Mapping[str, Any]
@@ -44,7 +53,7 @@ def optimizer(
     state_type: Callable[..., Any],
     learning_rate: settings.Rate,
     settings_at: Callable[[Array, Array, bool], Settings],
-    weight_decay: Any = 0.0,
+    weight_decay: Any = None,
     **initial: Any,
 ) -> Transformation:
     """The optimizer that applies `rule` to each gradient.
@@ -52,21 +61,28 @@ def optimizer(
     `settings_at(rate, count, is_dense)` gives the rule's settings for one step. `count` is 1 on the
     first step. `initial` holds the arguments that the rule's `State.initial` fields name.
     """
-    weight_decay = settings.checked(op, "weight_decay", weight_decay)
+    weight_decay = settings.checked(op, "weight_decay", 0 if weight_decay is None else weight_decay)
     initial = {name: settings.checked(op, name, value) for name, value in initial.items()}
 
+    def rate_at(count: Array) -> Array:
+        return jnp.asarray(settings.rate_at(op, learning_rate, count), float)
+
     def init(params: Any) -> Any:
+        count = jnp.zeros((), "int32")
+
         def start(state: State, param: Any) -> Array:
             check_dtype(op, "each parameter", param := jnp.asarray(param), FLOATS)
+            if state.from_weights:
+                return _first_state(rule, param, settings_at(rate_at(count), count + 1, True))
             if state.per_row and param.ndim > 1:  # Only the sum's shape and sharding are used.
                 param = param.sum(tuple(range(1, param.ndim)))
             return jnp.full_like(param, initial.get(state.initial or "", 0), widened(param.dtype))
 
         trees = {s.field: jax.tree.map(lambda x, s=s: start(s, x), params) for s in rule.state}
-        return state_type(count=jnp.zeros((), "int32"), **trees)
+        return state_type(count=count, **trees)
 
     def update(updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
-        rate = jnp.asarray(settings.rate_at(op, learning_rate, state.count), float)
+        rate = rate_at(state.count)
         count = jnp.minimum(state.count, jnp.iinfo("int32").max - 1) + 1
         decay = (
             {}
@@ -101,6 +117,13 @@ def optimizer(
         return structure.unflatten(step for step, _ in results), state_type(count=count, **trees)
 
     return Transformation(init, update)
+
+
+@functools.partial(jax.jit, static_argnums=0)  # So that an eager call makes no temporary tables.
+def _first_state(rule: Rule, param: Array, chosen: Settings) -> Array:
+    dtype = widened(param.dtype)
+    named = {name: jnp.asarray(value, dtype) for name, value in chosen.items()}
+    return rule.first_state({**named, "weights": widen(param).astype(dtype)})
 
 
 def _parameters_of(structure: Any, params: Any, *, needed: bool) -> list[Array | None]:
@@ -172,11 +195,14 @@ def _sparse_step(
     ):
         return gradient * -named["rate"], {}  # apply_updates then visits each row just once.
     wanted = wanted if widened(wanted) == dtype else dtype
+    if has_no_ids(gradient):
+        return gradient.astype(wanted), state
     p = StepParams(
         **vars(term_params(gradient, op)), rule=rule, step_dtype=wanted, wanted=("steps",)
     )
     results = take_step(StepOperands(**terms.by_name(), table=table, named={**named, **state}), p)
     for name, old in state.items():
+        results[name] = replacing(old, results[name])
         SparseChange.note(old, results[name], gradient)
     applied = (table, results["table"]) if table is not None and "table" in results else None
     return with_values(gradient, results["steps"], applied), results

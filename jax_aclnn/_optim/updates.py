@@ -10,7 +10,15 @@ from jax import Array, lax
 
 from jax_aclnn._core.dtypes import FLOATS, HALVES, widened
 from jax_aclnn._core.workarounds import widen
-from jax_aclnn._sparse.row_grad import RowGrad, added_to, is_row_grad, is_stacked, terms_of
+from jax_aclnn._sparse.donation import replacing
+from jax_aclnn._sparse.row_grad import (
+    RowGrad,
+    added_to,
+    has_no_ids,
+    is_row_grad,
+    is_stacked,
+    terms_of,
+)
 from jax_aclnn._sparse.terms import merge_p, term_params
 
 
@@ -61,11 +69,11 @@ def _applied(param: Any, update: Any, key: Array | None, number: int) -> Any:
         axes = (0, 0, None if key is None else 0)
         keys = None if key is None else jax.random.split(key, param.shape[0])
         return jax.vmap(functools.partial(_applied, number=number), axes)(param, update, keys)
-    if key is None:
+    if key is None or has_no_ids(update):
         return added_to(param, update)
     merged, ids = merge_p(terms_of(update), p := term_params(update, "apply_updates"))
     sums = widen(p.take(param, ids)) + widen(merged).astype("float32")
-    return p.put(param, ids, _stored(sums, param.dtype, key))
+    return replacing(param, p.put(param, ids, _stored(sums, param.dtype, key)))
 
 
 def _stored(x: Array, dtype: np.dtype, key: Array | None) -> Array:

@@ -14,10 +14,12 @@ from jax_aclnn._optim.rows import NOT_BY_ROWS, owners_of
 from jax_aclnn._optim.stepping import SparseChange
 from jax_aclnn._optim.updates import as_array
 from jax_aclnn._sparse import shortcuts
+from jax_aclnn._sparse.donation import replacing
 from jax_aclnn._sparse.reductions import all_finite
 from jax_aclnn._sparse.row_grad import (
     RowGrad,
     from_terms,
+    has_no_ids,
     ids_leaf,
     is_row_grad,
     layout_of,
@@ -123,7 +125,9 @@ class _NamedRows:
         table = as_array(table)
         if rows.shape != (*self.ids.shape, *table.shape[1:]):
             raise ValueError(NOT_BY_ROWS.format("lazy", table.shape))
-        new = self._params.put(table, self.ids, rows)
+        if has_no_ids(self._like):
+            return table
+        new = replacing(table, self._params.put(table, self.ids, rows))
         SparseChange.note(table, new, self._like)
         return new
 

@@ -34,6 +34,8 @@ from jax_aclnn._core.arrays import (
 from jax_aclnn._core.dtypes import HALVES, INEXACT, widened
 from jax_aclnn._core.workarounds import seal, unseal, widen
 from jax_aclnn._sparse import shortcuts
+from jax_aclnn._sparse.donation import replacing
+from jax_aclnn._sparse.remedies import NamesCures, refuse_norms_of_optax
 from jax_aclnn._sparse.structure import Layout, Structure
 from jax_aclnn._sparse.terms import Terms, add_terms, for_dtype, joined, merge_p, term_params
 
@@ -56,7 +58,7 @@ def _for_each_example(method: Callable[["RowGrad"], Any]) -> Callable[["RowGrad"
     return mapped
 
 
-class RowGrad:
+class RowGrad(metaclass=NamesCures):
     """The gradient of a table, or an update of one, as the rows that are not zero.
 
     It stands for `zeros(shape).at[indices].add(values)`. Ids may repeat, and the id `shape[0]`
@@ -151,7 +153,7 @@ class RowGrad:
         sharding = jax.NamedSharding(mesh, jax.P(*layout.spec)) if mesh.explicit_axes else None
         with mesh_in_context(mesh):
             zeros = jnp.zeros(layout.shape, self.dtype, out_sharding=sharding)
-        return added_to(zeros, self)
+        return _sum_with(zeros, self)
 
     def astype(self, dtype: DTypeLike) -> "RowGrad":
         """The same gradient in another float or complex dtype."""
@@ -210,7 +212,30 @@ class RowGrad:
         raise TypeError(f"{self} is not an array. Use .to_dense(), or the functions of ja.sparse.")
 
     def __repr__(self) -> str:
-        return f"RowGrad(shape={self.shape}, dtype={getattr(self._rows, 'dtype', None)})"
+        dtype = getattr(self._rows, "dtype", None)
+        return f"RowGrad(shape={self.shape}, dtype={dtype}{_first_rows(self)})"
+
+
+def _first_rows(gradient: RowGrad, most: int = 3) -> str:
+    """For `repr`: how many rows it names, and the first few. Empty if the host cannot read them."""
+    readable = all(
+        isinstance(x, Array)
+        and not isinstance(x, jax.core.Tracer)
+        and not x.is_deleted()
+        and x.is_fully_addressable
+        for x in (gradient._sealed, gradient._rows)
+    )
+    if not (readable and _is_whole(gradient)) or is_stacked(gradient):
+        return ""
+    with jax.ensure_compile_time_eval():
+        ids, values = np.asarray(gradient.indices), np.asarray(gradient.values)
+    distinct, firsts = np.unique(ids, return_index=True)
+    firsts = np.sort(firsts[distinct < gradient.shape[0]])
+    with np.printoptions(precision=4, threshold=6, edgeitems=2, linewidth=200):
+        shown = [f"{ids[k]}: {values[k].astype(widened(values.dtype))}" for k in firsts[:most]]
+    if len(firsts) > most:
+        shown.append("...")
+    return f", {len(firsts)} {'row' if len(firsts) == 1 else 'rows'}: {{{', '.join(shown)}}}"
 
 
 _compiled_to_dense = jax.jit(RowGrad.to_dense)
@@ -221,6 +246,7 @@ def _flatten(gradient: RowGrad) -> tuple[list[tuple[Any, Any]], Structure]:
     sealed, rows, structure = gradient._sealed, gradient._rows, gradient._structure
     origins: list[Any] = []
     if isinstance(rows, Array) and isinstance(sealed, Array):
+        refuse_norms_of_optax()
         origins = [(weakref.ref(sealed), weakref.ref(rows))]
     elif isinstance(rows, Array) and sealed is None:  # A filter has put the ids aside.
         own_rows = weakref.ref(rows)
@@ -265,14 +291,17 @@ def _remerged(gradient: RowGrad) -> RowGrad:
 
 def _whole(gradient: RowGrad) -> RowGrad:
     """Returns `gradient`, after checking that its leaves are still ids and their rows."""
-    sealed = gradient._sealed
-    has_ids = jax.dtypes.issubdtype(getattr(sealed, "dtype", float), jax.dtypes.prng_key)
-    if not has_ids or getattr(gradient._rows, "dtype", None) not in INEXACT or not _fits(gradient):
+    if not _is_whole(gradient):
         raise TypeError(
             "A tree map has replaced the leaves of this RowGrad with something else. Treat each "
             "RowGrad as a leaf (is_leaf), or use .to_dense(), ja.sparse.sum or ja.sparse.psum."
         )
     return gradient
+
+
+def _is_whole(gradient: RowGrad) -> bool:
+    has_ids = jax.dtypes.issubdtype(getattr(gradient._sealed, "dtype", float), jax.dtypes.prng_key)
+    return has_ids and getattr(gradient._rows, "dtype", None) in INEXACT and _fits(gradient)
 
 
 def _fits(gradient: RowGrad) -> bool:
@@ -318,6 +347,11 @@ def is_stacked(gradient: RowGrad) -> bool:
     return gradient._rows.ndim > len(layout_of(gradient).shape)
 
 
+def has_no_ids(gradient: RowGrad) -> bool:
+    """Whether its shape alone shows that it names no row."""
+    return isinstance(count := gradient._sealed.size, int) and count == 0
+
+
 def layout_of(gradient: RowGrad) -> Layout:
     return gradient._structure.layout
 
@@ -355,8 +389,15 @@ def merged_terms_of(gradient: RowGrad) -> Terms:
 
 def added_to(table: Array, gradient: RowGrad) -> Array:
     """`table` plus `gradient`, in the dtype of the table."""
-    if (applied := _origin_of(gradient).applied) and applied[0] is table:
-        return applied[1]
+    applied = _origin_of(gradient).applied
+    if has_no_ids(gradient):
+        return table
+    return replacing(
+        table, applied[1] if applied and applied[0] is table else _sum_with(table, gradient)
+    )
+
+
+def _sum_with(table: Array, gradient: RowGrad) -> Array:
     if widened(table.dtype) != widened(gradient.dtype):
         gradient = gradient.astype(widened(table.dtype))
     return add_terms(table, terms_of(gradient), gradient.dtype)

@@ -1,6 +1,8 @@
 """Binds the primitive that reads a `TableSet`'s features, for `lookup` and for `concat`."""
 
+import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +18,19 @@ from jax_aclnn._ops.quantized_table import QuantizedTable
 from jax_aclnn._tables.inputs import Input
 
 Stored = Array | QuantizedTable
+
+_KEY = re.compile(r"(?:.+\.)?b?float\d+x(?P<width>\d+)(?:\W[0-9a-f]+)?", re.DOTALL)
+
+
+def is_array_of_a_set(path: Sequence[Any], shape: tuple[int, ...]) -> bool:
+    """Whether the leaf at `path` in a tree of parameters is one of a `TableSet`'s arrays.
+
+    A step that never reads the array leaves no other trace of the set, so this goes by the key.
+    Flax puts the array in a box, which lies between the key and the leaf.
+    """
+    keys = (getattr(entry, "key", None) for entry in path[-2:])
+    found = (_KEY.fullmatch(key) for key in keys if isinstance(key, str))
+    return any(match and shape[1:] == (int(match["width"]),) for match in found)
 
 
 @arguments.staged(0, 1)

@@ -193,6 +193,7 @@ Example SparseStep(Draw& draw) {
   give(draw.OneIn(2), "decay", call.groups);
   give(rule != "sgd", "squares", rowwise ? call.groups + Shape{call.bound} : shape);
   give(adam, "means", shape);
+  give(ftrl, "start", call.groups);  // Some cells have it for their sum, and so are new.
   // A sum in another order could round the other way, so only exact steps are narrowed.
   const bool exact = !rowwise && !ftrl;
   const Dtype precision = exact ? call.DrawPrecision(draw, "step_precision") : call.real;
@@ -232,6 +233,14 @@ Example SparseStep(Draw& draw) {
       row.values[i] = round(-rate * direction);
       if (ftrl) {
         const double before = std::pow(arrays.at("squares").Real(cell), setting("power"));
+        if (arrays.at("squares").Real(cell) == setting("start")) {
+          const double kept =
+              -((before + setting("beta")) / rate + 2 * setting("l2")) * table.Real(cell);
+          const double old = arrays.at("linear").Real(cell);
+          const double given = std::copysign(std::max(std::abs(old) - setting("l1"), 0.0), old);
+          if (g != 0 && std::abs(given - kept) > 1e-5 * std::abs(kept))
+            arrays.at("linear").SetReal(cell, kept);
+        }
         const double after =
             std::pow(add_to("squares", cell, [&](double) { return g * g; }), setting("power"));
         const double linear = add_to(
@@ -240,6 +249,7 @@ Example SparseStep(Draw& draw) {
             std::copysign(std::max(std::abs(linear) - setting("l1"), 0.0), -linear);
         row.values[i] =
             shrunk / ((after + setting("beta")) / rate + 2 * setting("l2")) - table.Real(cell);
+        if (arrays.at("squares").Real(cell) == setting("start")) row.values[i] = 0;
       }
       if (decays) row.values[i] = round(row.values[i] - round(decay * table.Real(cell)));
       row.values[i] = call.RoundTo(precision, row.values[i]);

@@ -90,7 +90,10 @@ class RowwiseAdam(LazyAdam):
 
 
 class Ftrl(_Optimizer):
-    """McMahan et al. (2013), algorithm 1, with any power and with Keras's `2 * l2`."""
+    """McMahan et al. (2013), algorithm 1, with any power and with Keras's `2 * l2`.
+
+    Each cell's first proximal term is centred on the weight that it has at its first gradient.
+    """
 
     fields = ("sum_of_squares", "linear")
 
@@ -107,15 +110,25 @@ class Ftrl(_Optimizer):
         super().__init__(param, learning_rate)
         self.state["sum_of_squares"] += initial_accumulator_value
         self.power, self.l1, self.l2, self.beta = -learning_rate_power, l1, l2, beta
+        self.start, self.is_new = initial_accumulator_value, np.ones(self.param.shape, bool)
+        self.state["linear"] += self.centred(
+            learning_rate(0) if callable(learning_rate) else learning_rate
+        )
+
+    def centred(self, rate):
+        return -self.param * ((self.beta + self.start**self.power) / float(rate) + 2 * self.l2)
 
     def direction(self, grad, rows):
         n, z, rate = self.state["sum_of_squares"], self.state["linear"], self.rate
+        waits = self.is_new[rows] & (grad == 0)
+        z[rows] = np.where(self.is_new[rows] & ~waits, self.centred(rate)[rows], z[rows])
+        self.is_new[rows] = waits
         sigma = ((n[rows] + grad**2) ** self.power - n[rows] ** self.power) / rate
         z[rows] += grad - sigma * self.param[rows]
         n[rows] += grad**2
         shrunk = np.sign(z[rows]) * np.maximum(abs(z[rows]) - self.l1, 0)
         weights = -shrunk / ((self.beta + n[rows] ** self.power) / rate + 2 * self.l2)
-        return (self.param[rows] - weights) / rate
+        return np.where(waits, 0, self.param[rows] - weights) / rate
 
 
 REFERENCES = {

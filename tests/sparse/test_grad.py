@@ -333,6 +333,14 @@ def test_what_jax_grad_refuses_is_refused(loss, table, message):
         ja.sparse.grad(loss)(table)
 
 
+@pytest.mark.parametrize(
+    "leaf", [np.uint32(0), "relu", jnp.tanh], ids=["count", "text", "function"]
+)
+def test_a_leaf_that_is_not_a_float_is_named_with_the_cure(leaf):
+    with pytest.raises(TypeError, match=r"\['dropout'\]\[0\].*nnx.split.*eqx.partition"):
+        ja.sparse.grad(lambda p: look(p["table"], IDS))({"table": TABLE, "dropout": [leaf]})
+
+
 @pytest.mark.needs(Promise.RAISES)
 @pytest.mark.parametrize(("op", "bad"), [("embedding", 7), ("embedding_bag", -1)])
 def test_a_bad_id_raises_although_the_gradient_needs_no_lookup(backend, op, bad):

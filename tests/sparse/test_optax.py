@@ -7,18 +7,20 @@ import optax
 import pytest
 
 import jax_aclnn as ja
-from helpers import assert_close, assert_equal, f32, random_values
+from helpers import W, assert_close, assert_equal, f32, random_values
 
 from .reference_optimizers import train_on_squared_error
 from .training import (
     assert_tracks,
     densified,
     each_mechanism,
+    each_optimizer,
     optimizer,
     regression,
     row_grad,
     sparsity,
     squared_error,
+    stepped,
     train,
 )
 
@@ -125,3 +127,25 @@ def test_clipping_a_zero_gradient_gives_zero():
 def test_the_norm_of_float16_gradients_does_not_overflow():
     grads = [row_grad((1, 1), [0], np.float16([[3000]])), jnp.float16([4000])]
     assert_close(densified(clipped(grads, 5.0)), [np.float16([[3]]), np.float16([4])])
+
+
+@each_optimizer
+@pytest.mark.parametrize("kind", ["sparse", "dense bfloat16"])
+def test_the_apply_if_finite_of_optax_takes_a_step(name, kind):
+    def step(opt, table):
+        if kind != "sparse":
+            return stepped(opt, table.astype("bfloat16"), jnp.ones_like(table, "bfloat16"))[0]
+        grad = row_grad(W.shape, [1, -1], f32([[1, 2], [np.nan, 0]]), out_of_range="ignore")
+        return stepped(opt, table, grad)[0]
+
+    opt = optimizer(name, 0.5)
+    both = jax.jit(lambda t: (step(optax.apply_if_finite(opt, 9), t), step(opt, t)))
+    actual, expected = both(W)
+    assert_close(actual, expected)
+    assert actual[1, 0] < 3
+
+
+def test_clipping_a_gradient_whose_squares_overflow():
+    grad = row_grad((3, 1), [0, 1], f32([[3e19], [4e19]]))
+    clipped, _ = jax.jit(ja.optim.clip_by_global_norm(1.0).update)(grad, ())
+    assert_close(clipped.to_dense(), f32([[0.6], [0.8], [0]]))

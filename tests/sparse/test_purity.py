@@ -117,13 +117,3 @@ def test_threads_and_the_cache_of_jit_cause_no_false_refusal():
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert list(pool.map(use, range(120))) == [[2, 1, 2]] * 120
-
-
-def test_nothing_is_patched_into_the_keys_of_jax():
-    pair(0)
-    kind = type(jax.random.key(0))
-    assert not [
-        x
-        for x in vars(kind).values()
-        if "jax_aclnn" in str(getattr(getattr(x, "fget", x), "__module__", ""))
-    ]

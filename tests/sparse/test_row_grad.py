@@ -53,6 +53,18 @@ def test_the_attributes_list_a_row_for_each_id(first):
     assert_equal(first.to_dense(), FIRST)
 
 
+def test_the_repr_counts_the_named_rows_and_shows_the_first(first):
+    kind = "RowGrad(shape=(9, 2), dtype=float32"
+    assert repr(first) == kind + ", 3 rows: {4: [6. 8.], 1: [3. 4.], 2: [7. 8.]})"
+    assert repr(jax.tree.map(jnp.zeros_like, first)) == kind + ", 0 rows: {})"
+    wide = ja.sparse.RowGrad.from_rows([-1, *range(50)], np.ones((51, 99), BFLOAT16), (70, 99))
+    assert "50 rows: {0: [1. 1. ... 1. 1.], 1: " in repr(wide) and repr(wide).endswith("], ...})")
+    traced = []
+    jax.eval_shape(lambda grad: traced.extend(map(repr, [grad, first])), first)
+    assert traced == [kind + ")", repr(first)]
+    assert repr(jax.eval_shape(lambda: first)) == kind + ")"
+
+
 def test_ids_of_any_shape_are_flattened():
     grad = row_grad(SHAPE, [[4, 1], [4, 2]], ROWS.reshape(2, 2, 2))
     assert_equal((grad.indices, grad.values), (i32([4, 1, 4, 2]), MERGED))
@@ -173,13 +185,17 @@ def partitioned(function, prepare=lambda floats: floats):
     return use
 
 
-USES = {
+OF_OPTAX = {
     "sgd": transformed(optax.sgd(0.5)),
     "sgd with a schedule": transformed(optax.sgd(optax.linear_schedule(2.0, 1.0, 5))),
     "sgd with momentum": transformed(optax.sgd(0.5, momentum=0.9)),
     "scale(-1)": transformed(optax.scale(-1)),
     "scale(2)": transformed(optax.scale(2)),
     "adam": transformed(optax.adam(0.5)),
+    "adamw": transformed(optax.adamw(0.5)),
+    "adafactor": transformed(optax.adafactor(0.5)),
+    "clip, then adamw": transformed(optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.5))),
+    "adaptive_grad_clip": transformed(optax.adaptive_grad_clip(1.0)),
     "adagrad": transformed(optax.adagrad(0.5)),
     "clip": transformed(optax.clip(2)),
     "clip_by_global_norm": transformed(optax.clip_by_global_norm(1.0)),
@@ -192,6 +208,8 @@ USES = {
     "set_to_zero": transformed(optax.set_to_zero()),
     "apply_if_finite": transformed(optax.apply_if_finite(optax.identity(), 1)),
     "MultiSteps": transformed(optax.MultiSteps(optax.sgd(0.5), 1)),
+}
+USES = OF_OPTAX | {
     "tree.norm": lambda grads, _: optax.tree.norm(grads),
     "tree.sum": lambda grads, _: optax.tree.sum(grads),
     "tree.max": lambda grads, _: optax.tree.max(grads),
@@ -241,16 +259,15 @@ RIGHT = [
     *("floats square", "floats clip", "floats cast", "floats add to itself"),
     *("partition", "partition square", "partition add to itself"),
 ]
-# JAX words these, when it finds an array in one tree where another has a RowGrad.
-MISMATCHES = [
-    *("sgd with momentum", "adam", "adagrad", "add_decayed_weights", "MultiSteps"),
-    "eqx.apply_updates",
-]
-# Outside jit, JAX words these too. docs/errors.md quotes it, with the remedy.
-MISSING_METHODS = [
-    *("clip_by_global_norm", "clip_by_block_rms", "tree.norm", "tree.cast"),
-    *("map cast", "map largest"),
-]
+# These are for gradients, so the remedy must be one for them.
+REMEDIES = dict.fromkeys(OF_OPTAX, "ja.optim.lazy") | {
+    "MultiSteps": "ja.sparse.sum",
+    "eqx.apply_updates": "ja.optim.apply_updates",
+    "tree.norm": "ja.sparse.global_norm",
+}
+# These call a method of the ids' leaf. Outside jit, JAX's keys give an error that names only that
+# method. docs/errors.md quotes it, with the remedy.
+MISSING_METHODS = ["tree.cast", "map cast", "map largest"]
 
 
 def running(use):
@@ -267,11 +284,11 @@ def test_code_for_arrays_that_gives_the_dense_answer(first, second, use):
 def test_code_for_arrays_that_gives_an_error_with_a_remedy(first, second, use):
     run = running(use)
     jax.eval_shape(run, FIRST, SECOND)
-    remedies = [] if use in MISMATCHES else ["is_leaf|to_dense"]
+    remedy = REMEDIES.get(use, "is_leaf|to_dense")
     error = AssertionError if use == "tree.vdot" else (TypeError, ValueError)  # JAX's dot asserts.
     if use in MISSING_METHODS:
         with pytest.raises(NotImplementedError, match="Cannot call abstract method"):
             run(first, second)
     for each in [jax.jit(run)] if use in MISSING_METHODS else [run, jax.jit(run)]:
-        with refused("RowGrad", *remedies, error=error):
+        with refused("RowGrad", remedy, error=error):
             each(first, second)

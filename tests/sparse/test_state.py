@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jax_aclnn as ja
-from helpers import FLOATS, HALVES, assert_same_bits, each_dtype
+from helpers import FLOATS, HALVES, assert_close, assert_same_bits, each_dtype
 
 from .training import (
     OPTIMIZERS,
@@ -50,9 +50,9 @@ def test_the_layout(name, dtype):
     for field in FIELDS[name]:
         shapes = ROWWISE_SHAPES if name.startswith("rowwise") and field != "mu" else SHAPES
         start = 0.1 if (name, field) == ("ftrl", "sum_of_squares") else 0
-        assert_same_bits(
-            getattr(state, field), {k: np.full(s, start, wide) for k, s in shapes.items()}
-        )
+        start = -(0.1**0.5) / 0.1 if field == "linear" else start
+        compare = assert_close if field == "linear" else assert_same_bits
+        compare(getattr(state, field), {k: np.full(s, start, wide) for k, s in shapes.items()})
     assert_same_bits(state.count, np.int32(0))
 
 

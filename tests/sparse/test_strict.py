@@ -10,11 +10,12 @@ import jax_aclnn as ja
 from helpers import BFLOAT16, assert_close, assert_equal, assert_same_bits, f32, i32, refused
 from ops.test_buffers import compiled, shaped, temporary_bytes
 
-from .training import densified, is_row_grad, sparsity
+from .training import densified, is_row_grad, sparsity, stepped
 
 TABLE = np.random.default_rng(0).standard_normal((9, 2)).astype("float32")
 IDS = i32([[4, 1], [4, 2], [0, 4]])
 ROWS = 1_000_000
+Z = np.zeros((3, 1), "float32")
 
 
 def take(table, ids):
@@ -346,3 +347,25 @@ def test_dense_parameters_are_no_error(use):
     grads = jax.jit(ja.sparse.value_and_grad(DENSE_USES[use]))(params)[1]
     assert sparsity(grads) == {"table": True, "kernel": False, "bias": False}
     assert_close(densified(grads), jax.jit(jax.grad(DENSE_USES[use]))(params))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda t, ids: lax.map(lambda i: ja.embedding(t, i), ids).sum(),
+        lambda t, ids: lax.cond(ids[0] >= 0, lambda: ja.embedding(t, ids).sum(), lambda: 0.0),
+    ],
+    ids=["scan", "cond"],
+)
+def test_adam_stays_lazy_in_control_flow(loss):
+    opt = ja.optim.lazy_adam(0.1)
+    step = jax.jit(lambda t, s, i: stepped(opt, t, ja.sparse.grad(loss)(t, i), s))
+    table, _ = step(*step(Z, opt.init(Z), i32([0])), i32([1]))
+    np.testing.assert_allclose(table.ravel(), [-0.1, -0.0744, 0], atol=1e-4)
+
+
+def test_a_lookup_called_through_a_traced_function():
+    traced = jax.jit(lambda t: ja.embedding(t, [1]).sum()).trace(Z)
+    if not callable(traced):
+        pytest.skip("this JAX cannot call what it has traced")
+    assert_equal(ja.sparse.grad(traced)(Z).values, f32([[1]]))

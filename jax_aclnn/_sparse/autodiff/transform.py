@@ -15,6 +15,7 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
 from jax_aclnn._backends import current_backend
+from jax_aclnn._core.arrays import mesh_in_context, resharded, spec_of
 from jax_aclnn._core.dtypes import FLOATS, INEXACT, VALUES
 from jax_aclnn._core.workarounds import order_after
 from jax_aclnn._sparse.autodiff.backward import walk_backward
@@ -23,6 +24,7 @@ from jax_aclnn._sparse.autodiff.values import Value
 from jax_aclnn._sparse.row_grad import from_terms
 from jax_aclnn._sparse.structure import Layout
 from jax_aclnn._sparse.terms import Terms
+from jax_aclnn._tables.reading import is_array_of_a_set
 
 
 def grad(
@@ -34,6 +36,8 @@ def grad(
 ) -> Callable[..., Any]:
     """`jax.grad`, with a `RowGrad` for each table that only `embedding` and `embedding_bag` read.
 
+    An array of a `TableSet` that `fun` does not read gets a `RowGrad` with no ids.
+
     Args:
         fun: As for `jax.grad`. So are `argnums` and `has_aux`.
         strict: If true, a table that is looked up gets a `RowGrad`, or else the call raises. If
@@ -42,8 +46,9 @@ def grad(
 
     >>> def loss(params, ids):
     ...     return ja.embedding(params["table"], ids).sum() * params["scale"]
-    >>> ja.sparse.grad(loss)({"table": jnp.ones((1000, 4)), "scale": 2.0}, [7, 9])
-    {'scale': Array(8., dtype=float32...), 'table': RowGrad(shape=(1000, 4), dtype=float32)}
+    >>> ja.sparse.grad(loss)({"table": jnp.ones((1000, 2)), "scale": 2.0}, [7, 9])
+    {'scale': Array(4., dtype=float32...),
+     'table': RowGrad(shape=(1000, 2), dtype=float32, 2 rows: {7: [2. 2.], 9: [2. 2.]})}
     """
 
     @functools.wraps(fun)
@@ -116,7 +121,14 @@ def _differentiate(request: _Request, args: Any, kwargs: Any) -> tuple[Any, Any,
     one = jnp.ones_like(value)
     program = jax.make_jaxpr(lambda one: pull_back(one)[0])(one)
     cotangents = walk_backward(program, [Value.of(one)])
-    found = list(map(_finished, cotangents, strict, names))
+    found = [
+        _no_terms(table)
+        if x.parts == () and is_array_of_a_set(path, table.shape)
+        else _finished(x, own, name)
+        for x, table, path, own, name in zip(
+            cotangents, program.out_avals, paths, strict, names, strict=True
+        )
+    ]
     found = _in_order(found, (value if request.wants_value else None, aux))
     grads = jax.tree.unflatten(
         jax.tree.structure(moving),
@@ -156,6 +168,13 @@ def _strictness(request: _Request, chosen: list[int], moving: dict[int, Any]) ->
     if wrong := [flag for flag in leaves if not isinstance(flag, bool | np.bool_)]:
         raise TypeError(f"grad: strict must hold booleans that are not traced, got {wrong[0]!r}")
     return list(map(bool, leaves))
+
+
+def _no_terms(table: Any) -> Terms:
+    with mesh_in_context(table.sharding.mesh):
+        rows = jnp.zeros((0, *table.shape[1:]), table.dtype)
+        ids = jnp.zeros(0, Layout.of(table).id_dtype)
+        return Terms(ids, resharded(rows, (None, *spec_of(table)[1:]), table))
 
 
 def _finished(cotangent: Value, strict: bool, name: str) -> Array | Terms:
