@@ -109,7 +109,7 @@ EITHER = {
     "scan beside a lookup": lambda t, ids: look(t, ids) * lax.map(lambda i: look(t, i), ids).sum(),
     "fori_loop": lambda t, ids: lax.fori_loop(0, 2, lambda i, sum: sum + look(t, ids[i]), 0.0),
     "cond": lambda t, ids: lax.cond(ids[0, 0] > 2, look, pool, t, ids),
-    "cast": lambda t, ids: look(t.astype(BFLOAT16), ids[0, :2]).astype(np.float32),
+    "cast": lambda t, ids: ja.embedding(t.astype(BFLOAT16), ids).astype(np.float32).sum(),
     "scaled": lambda t, ids: look(3 * t, ids),
     "sliced": lambda t, ids: look(t[2:], ids % 5),
     "transposed": lambda t, ids: look(t.T, ids % 3),

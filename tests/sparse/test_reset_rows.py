@@ -56,12 +56,13 @@ def test_the_cost_follows_the_ids(name):
 
 
 TABLES = ja.TableSet({"a": ja.Table(3, 64), "b": ja.Table(4, 64), "c": ja.Table(1, 2)}, {})
+NARROW, WIDE = sorted(TABLES.labels)
 
 
 def test_init_rows_gives_rows_of_the_stacked_arrays(backend):
     rows = jax.jit(TABLES.init_rows)(jax.random.key(0), {"b": i32([[3, -1]]), "a": np.uint8([1])})
-    ids, values = rows["float32x64"]
-    assert rows["float32x2"] is None and ids.tolist() == [1, 6, -1]
+    ids, values = rows[WIDE]
+    assert rows[NARROW] is None and ids.tolist() == [1, 6, -1]
     assert values.shape == (3, 64) and float(values.var()) * 64 == pytest.approx(1, abs=0.3)
 
 
@@ -102,4 +103,4 @@ def test_the_rows_of_an_nnx_layer_are_plain_dicts():
     params, opt = nnx.state(EmbedTables(TABLES, rngs=nnx.Rngs(0)), nnx.Param), optimizer("adagrad")
     rows = TABLES.init_rows(jax.random.key(1), {"c": [0]})
     params, _ = ja.optim.reset_rows(opt, params, opt.init(params), {"embeddings": rows})
-    assert_equal(params["embeddings"]["float32x2"][...], rows["float32x2"][1])
+    assert_equal(params["embeddings"][NARROW][...], rows[NARROW][1])

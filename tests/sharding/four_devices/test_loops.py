@@ -71,7 +71,7 @@ def recurrent(params, ids):
 )
 def test_a_cast_table_that_is_read_inside_scan_and_cond(kind, opt):
     def step(params, state, ids):
-        return stepped(opt, params, ja.sparse.grad(recurrent, strict=True)(params, ids), state)
+        return stepped(opt, params, ja.sparse.grad(recurrent)(params, ids), state)
 
     params = {"table": f32(mixed_precision.initial_params(ROWS)["table"])}
     ids = mixed_precision.batch(ROWS)[0]

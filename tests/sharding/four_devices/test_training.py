@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import P, lax
 
@@ -186,3 +187,41 @@ def test_the_benchmark_counts_the_bytes_of_a_ring(collective, shards_sent):
     run = jax.jit(jax.shard_map(collective, mesh=line(), in_specs=FIRST, out_specs=FIRST))
     program = run.lower(put(line(), initial_params()["users"], FIRST)).compile().as_text()
     assert bytes_sent(program, 4) == shards_sent * SHARD_BYTES
+
+
+@each_kind
+@pytest.mark.parametrize("spec", [FIRST, SECOND], ids=str)
+def test_an_unread_array_of_a_set_stays_as_it_is(kind, spec):
+    specs = {"read": ja.Table(8, 4), "unread": ja.Table(8, 8)}
+    tables = ja.TableSet(specs, {name: ja.Feature(name, "sum") for name in specs})
+    opts = ja.optim.lazy(optax.adamw(0.1)), ja.optim.ftrl(0.1), ja.optim.sgd(0.1)
+    before = tables.init(jax.random.key(0))
+    params, ids = put(mesh := line(kind), before, spec), put(mesh, np.arange(4), FIRST)
+
+    @jax.jit
+    def steps(params, ids):
+        loss = lambda p: tables.select("read").lookup(p, {"read": ids})["read"].sum()  # noqa: E731
+        grads = ja.sparse.grad(loss)(params)
+        updates = [opt.update(grads, opt.init(params), params)[0] for opt in opts]
+        return grads, [ja.optim.apply_updates(params, each) for each in updates]
+
+    grads, results = steps(params, ids)
+    assert sorted(grad.indices.size for grad in grads.values()) == [0, 4]
+    for after in results:
+        for key, array in after.items():
+            assert np.array_equal(array, before[key]) == (array.shape[1] == 8)
+            assert array.sharding.is_equivalent_to(params[key].sharding, 2)
+
+
+@each_kind
+def test_only_a_sharded_table_that_is_not_donated_gives_a_warning(kind):
+    sharding, opt = jax.NamedSharding(line(kind), FIRST), ja.optim.sgd(0.1, weight_decay=0.1)
+    table = jax.ShapeDtypeStruct((1 << 20, 16), "float32", sharding=sharding)
+
+    def step(table):
+        grad = ja.sparse.grad(lambda table: ja.embedding(table, [1]).sum())(table)
+        return ja.optim.apply_updates(table, opt.update(grad, opt.init(table), table)[0])
+
+    jax.jit(step, donate_argnums=0).lower(table)
+    with pytest.warns(UserWarning, match="not donated"):
+        jax.jit(step).lower(table)
