@@ -129,7 +129,11 @@ class RowGrad(metaclass=NamesCures):
     def indices(self) -> Array:
         """The row that each of `values` belongs to."""
         layout = layout_of(self)
-        stored = unseal(_whole(self)._sealed, layout.id_dtype)
+        if has_no_ids(_whole(self)):  # JAX cannot index an empty array on a mesh that is not set.
+            return jnp.zeros(
+                self._rows.shape[: self._rows.ndim - len(layout.shape) + 1], layout.id_dtype
+            )
+        stored = unseal(self._sealed, layout.id_dtype)
         return jnp.where(stored == 0, layout.shape[0], stored - 1)
 
     @property

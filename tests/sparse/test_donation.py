@@ -28,8 +28,8 @@ def warns_of_copies(count):
     assert ["donate_argnums" in str(each.message) for each in caught] == [True] * count
 
 
-def gradient(table):
-    return ja.sparse.grad(lambda table: (ja.embedding(table, IDS) ** 2).sum())(table)
+def gradient(table, ids=IDS):
+    return ja.sparse.grad(lambda table: (ja.embedding(table, ids) ** 2).sum())(table)
 
 
 def stepping(opt):
@@ -113,6 +113,12 @@ def test_outside_jit_it_warns_once():
     with warns_of_copies(1):
         table, _ = stepping(opt)(*stepping(opt)(table, opt.init(table)))
     assert table[3, 0] < 0.5
+
+
+def test_the_checks_of_a_guard_give_no_warning():
+    guarded = ja.guard(jax.jit(lambda table, ids: table - gradient(table, ids), donate_argnums=0))
+    with warns_of_copies(0):
+        assert guarded(jnp.ones((ROWS, WIDTH)), IDS)[:4, 0].tolist() == [1, -1, 1, -1]
 
 
 @pytest.mark.parametrize("donate", ["none", "all"])

@@ -46,9 +46,9 @@ def grad(
 
     >>> def loss(params, ids):
     ...     return ja.embedding(params["table"], ids).sum() * params["scale"]
-    >>> ja.sparse.grad(loss)({"table": jnp.ones((1000, 2)), "scale": 2.0}, [7, 9])
-    {'scale': Array(4., dtype=float32...),
-     'table': RowGrad(shape=(1000, 2), dtype=float32, 2 rows: {7: [2. 2.], 9: [2. 2.]})}
+    >>> grads = ja.sparse.grad(loss)({"table": jnp.ones((1000, 2)), "scale": 2.0}, [7, 9])
+    >>> float(grads["scale"]), grads["table"]
+    (4.0, RowGrad(shape=(1000, 2), dtype=float32, 2 rows: {7: [2. 2.], 9: [2. 2.]}))
     """
 
     @functools.wraps(fun)
