@@ -54,7 +54,7 @@ class Leaves:
 
 def _leaf(entries: Any, value: Any, stacks: Mapping[str, Stack]) -> Leaf:
     path = tuple(jax.tree_util.keystr((entry,), simple=True) for entry in entries)
-    role, labels = list(path), []
+    role, labels = list(path), list[str]()
     for i in reversed(range(len(path) - 2)):
         if (path[i], path[i + 2]) == _AROUND_A_LABEL:
             labels.insert(0, path[i + 1])
