@@ -177,6 +177,20 @@ def test_a_cast_before_the_lookup(backend, read):
     assert_close(densified(grad), jax.jit(jax.grad(loss, has_aux=True))(TABLE, IDS)[0])
 
 
+@pytest.mark.parametrize(
+    ("mode", "marked"), [("raise", [0, 1, 1]), ("pad", [0, 0, 1]), ("ignore", [0, 0, 0])]
+)
+def test_a_cast_keeps_the_marks_of_bad_ids(mode, marked):
+    def loss(table):
+        ids = i32([[0, 1], [0, -1], [0, 9]])
+        rows = ja.embedding_bag(table.astype(BFLOAT16), ids, out_of_range=mode).astype("float32")
+        return rows.sum(), rows
+
+    with ja.backend("xla"):
+        rows = jax.jit(ja.sparse.grad(loss, has_aux=True))(TABLE)[1]
+    assert np.isnan(rows).all(1).tolist() == marked
+
+
 def test_a_cast_table_gets_a_row_grad_without_strict_too():
     def loss(params):
         return ja.embedding(params["items"].astype(BFLOAT16), IDS).astype("float32").sum()
