@@ -23,6 +23,7 @@ BagArgs BagArgs::OfBackward(const Call& call) {
   BagArgs op(call, call.Result("table"), call.Operand("pooled"));
   op.ReadMode(call);
   Require(op.mode != BagMode::kMax && op.mode != BagMode::kArgmax, "a linear mode");
+  op.initial = InitialValueOf(call, "table", op.table);
   return op;
 }
 

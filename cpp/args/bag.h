@@ -17,7 +17,7 @@ struct BagArgs {
   // table is uint8: codes of the attribute "bits", the first in the low bits, then a scale and a
   // bias, in float32 for 8 bits and float16 for 4. A value is code * scale + bias.
   static BagArgs OfQuantized(const Call& call);
-  // pooled ids offsets? weights? positions? -> table
+  // table? pooled ids offsets? weights? positions? -> table
   static BagArgs OfBackward(const Call& call);
   // table ids offsets? pooled -> dots, each id's row times its bag's pooled row
   static BagArgs OfDots(const Call& call);
@@ -32,6 +32,7 @@ struct BagArgs {
   const char* weights = nullptr;       // For kSum, optionally: a widened one for each id.
   const int32_t* positions = nullptr;  // For kPick: one for each pooled value.
   std::optional<Buffer> dots;
+  std::optional<Buffer> initial;  // What a gradient is added to. Absent, it starts as zeros.
 
  private:
   BagArgs(const Call& call, const Buffer& table, const Buffer& pooled, int bits = 0);

@@ -9,8 +9,9 @@ namespace {
 int64_t NodeAxis(const Call& call, const Buffer& rows, const Buffer& pooled) {
   const int64_t axis = AxisOf(call, rows);
   Require(rows.rank == axis + 3 && IsFloat(rows.dtype), "rows of floats, in heads");
-  Require(pooled.rank == rows.rank && SameAxes(pooled, 0, rows, 0, axis) &&
-              SameAxes(pooled, axis + 1, rows, axis + 1, 2) && pooled.dtype == Widened(rows.dtype),
+  Require(pooled.rank > axis && SameAxes(pooled, 0, rows, 0, axis) &&
+              pooled.Count(axis + 1, pooled.rank) == rows.Count(axis + 1, rows.rank) &&
+              pooled.dtype == Widened(rows.dtype),
           "a widened pooled row for each node");
   return axis;
 }
@@ -47,11 +48,13 @@ SortedSegments::SortedSegments(const Buffer& ids, const Buffer& order, const Buf
 EdgeArgs EdgeArgs::OfReduce(const Call& call) {
   EdgeArgs op(call, call.Result("pooled"));
   op.weights = call.OptionalOperand("weights");
+  op.start = InitialValueOf(call, "start", op.pooled);
   op.ties = call.OptionalResult("ties");
   const bool orders = op.reduction == Reduction::kMax || op.reduction == Reduction::kMin;
   Require(op.IsPerEdge(op.weights), "a widened weight for each edge and head");
-  Require(orders ? !op.sender_keys : op.reduction == Reduction::kSum && !op.ties,
-          "a sum with no ties, or a maximum or a minimum with no keys");
+  Require(orders ? !op.sender_keys && !op.start && op.sorted
+                 : op.reduction == Reduction::kSum && !op.ties,
+          "a sum with no ties, or a maximum or a minimum with no keys and no start");
   Require(!op.ties || SameType(*op.ties, op.pooled), "ties like the pooled rows");
   return op;
 }
@@ -68,24 +71,26 @@ EdgeArgs::EdgeArgs(const Call& call, const Buffer& pooled)
     : rows(call.Operand("rows")),
       pooled(pooled),
       axis(NodeAxis(call, rows, pooled)),
+      groups(rows.Count(0, axis)),
       heads(rows.dims[axis + 1]),
       width(rows.dims[axis + 2]),
       senders(IndexArg::Of(call, rows.dims[axis], axis, "senders")),
       receivers(IndexArg::Of(call, pooled.dims[axis], axis, "receivers")),
-      sorted(SortedSegments::OfOperands(call, receivers.buffer)),
       reduction(call.Choice("reduce", kReductionNames).value),
       reversed(call.Integer("reversed") == 1),
       sender_keys(call.OptionalOperand("sender_keys")),
       receiver_keys(call.OptionalOperand("receiver_keys")),
       key_weights(call.OptionalOperand("key_weights")) {
   const Buffer& ids = senders.buffer;
+  if (call.OptionalOperand("order")) sorted = SortedSegments::OfOperands(call, receivers.buffer);
   Require(ids.rank == axis + 1 && SameAxes(ids, 0, rows, 0, axis) &&
-              SameShape(ids, receivers.buffer) && sorted.bound == receivers.bound,
+              SameShape(ids, receivers.buffer) && (!sorted || sorted->bound == receivers.bound),
           "a sender and a receiver for each edge, and a segment for each node");
-  Require(sender_keys
-              ? rows.dtype == pooled.dtype && SameType(*sender_keys, rows) && receiver_keys &&
-                    SameType(*receiver_keys, pooled) && IsPerEdge(key_weights)
-              : !receiver_keys && !key_weights,
+  edges = ids.dims[axis];
+  Require(sender_keys ? rows.dtype == pooled.dtype && SameType(*sender_keys, rows) &&
+                            receiver_keys && receiver_keys->dtype == pooled.dtype &&
+                            receiver_keys->size() == pooled.size() && IsPerEdge(key_weights)
+                      : !receiver_keys && !key_weights,
           "widened keys for both ends of the edges, or none");
 }
 

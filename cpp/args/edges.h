@@ -22,8 +22,9 @@ struct SortedSegments {
                  const Buffer& in_order);
 };
 
-// EDGES: rows [*groups, nodes, heads, width]; senders and receivers [*groups, edges]; the sort of
-// the receivers; and optionally KEYS. An edge with a bad id at either end is skipped or raises.
+// EDGES: rows [*groups, nodes, heads, width]; senders and receivers [*groups, edges]; and
+// optionally the sort of the receivers, and KEYS. An edge with a bad id at either end is skipped or
+// raises.
 //
 // KEYS: sender_keys like `rows`, receiver_keys like `pooled`, and key_weights? like `weights`. An
 // edge then counts only in the columns where key weight * its sender's key is NaN or equals its
@@ -31,21 +32,21 @@ struct SortedSegments {
 //
 // All floats but `rows` are widened, and with KEYS or for dots so is that.
 struct EdgeArgs {
-  // EDGES weights? [*groups, edges, heads] -> pooled [*groups, bound, heads, width] ties?
+  // EDGES weights? [*groups, edges, heads] start? -> pooled [*groups, bound, heads, width] ties?
   // `pooled` is the attribute "reduce" ("sum", "max" or "min") of weight * row over each node's
-  // edges, in order, or zero if it has none. Only a sum takes KEYS. `ties` counts the edges that
-  // equal a maximum or a minimum, or are NaN.
+  // edges, in order, or zero if it has none. Only a sum takes KEYS, or a `start` to add to.
+  // `ties` counts the edges that equal a maximum or a minimum, or are NaN.
   static EdgeArgs OfReduce(const Call& call);
   // EDGES pooled -> dots [*groups, edges, heads], each sender's row times its receiver's.
   static EdgeArgs OfDots(const Call& call);
 
   Buffer rows, pooled;
-  int64_t axis, heads, width;
+  int64_t axis, groups, edges, heads, width;
   IndexArg senders, receivers;
-  SortedSegments sorted;
+  std::optional<SortedSegments> sorted;
   Reduction reduction;
   bool reversed;
-  std::optional<Buffer> weights, sender_keys, receiver_keys, key_weights, ties, dots;
+  std::optional<Buffer> start, weights, sender_keys, receiver_keys, key_weights, ties, dots;
 
  private:
   EdgeArgs(const Call& call, const Buffer& pooled);

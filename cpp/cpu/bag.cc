@@ -161,13 +161,13 @@ void EmbeddingBagBackward(const HostCall& call) {
   const Workers& workers = call.workers();
   const HostBags op(workers, BagArgs::OfBackward(call));
   if (op.pooled.size() == 0 || op.length == 0 || op.bound == 0) {
-    FillZero(workers, op.table.data, op.table.bytes());
+    Initialize(workers, op.table, op.initial);
     return op.CheckIds();
   }
   const Contributions contributions(workers, op);
   if (!contributions.all_valid) op.CheckIds();
   AddToRows(workers, {.table = op.table,
-                      .initial = std::nullopt,
+                      .initial = op.initial,
                       .to = {.ids = {.data = contributions.rows.get(), .wide = true},
                              .groups = op.groups,
                              .count = op.lists * op.length / op.groups,

@@ -15,26 +15,30 @@ char* PartOfGroup(const std::optional<Buffer>& buffer, int64_t group, int64_t gr
   return buffer ? buffer->data + buffer->bytes() / groups * group : nullptr;
 }
 
-// All the nodes of one group.
-EdgeRun RunOfGroup(const EdgeArgs& op, Ids senders, int64_t group) {
-  const SortedSegments& sorted = op.sorted;
+// All the nodes and edges of one group.
+EdgeRun RunOfGroup(const EdgeArgs& op, Ids senders, Ids receivers, int64_t group) {
   const auto part = [&](const std::optional<Buffer>& buffer) {
-    return PartOfGroup(buffer, group, sorted.groups);
+    return PartOfGroup(buffer, group, op.groups);
   };
   const auto numbers = [&](const Buffer& buffer) {
     return reinterpret_cast<int32_t*>(part(buffer));
   };
+  const auto& sorted = op.sorted;
   return {.dtype = op.rows.dtype,
           .reduction = op.reduction,
           .rows = part(op.rows),
           .bound = op.senders.bound,
           .heads = op.heads,
           .width = op.width,
-          .senders = senders + group * sorted.count,
-          .order = *numbers(sorted.in_order) ? nullptr : numbers(sorted.order),
-          .starts = numbers(sorted.starts),
+          .senders = senders + group * op.edges,
+          .receivers = receivers + group * op.edges,
+          .order = sorted && !*numbers(sorted->in_order) ? numbers(sorted->order) : nullptr,
+          .starts = sorted ? numbers(sorted->starts) : nullptr,
           .first_node = 0,
-          .end_node = sorted.bound,
+          .end_node = op.receivers.bound,
+          .first_edge = 0,
+          .end_edge = op.edges,
+          .continues = op.start || op.dots || !sorted,
           .weights = part(op.weights),
           .sender_keys = part(op.sender_keys),
           .receiver_keys = part(op.receiver_keys),
@@ -64,7 +68,8 @@ bool SumAsBags(const EdgeRun& given) {
                        .is_cached = run.bound * row_bytes <= kCachedTableBytes,
                        .pooled = run.pooled,
                        .pooled_stride_bytes = run.width * int64_t{sizeof(Real)},
-                       .widens = true};
+                       .widens = true,
+                       .continues = run.continues};
   RunLists<Real> lists;
   bool all_valid = true;
   for (int64_t first = run.first_node, end; first < run.end_node; first = end) {
@@ -97,26 +102,36 @@ bool SumAsBags(const EdgeRun& given) {
   return all_valid;
 }
 
+// With a sort, threads divide nodes and edges alike. Without one they divide the edges of dots, and
+// otherwise the nodes, for each of which they must read all the receivers.
 void WalkEdges(const Workers& workers, const EdgeArgs& op, bool (*kernel)(const EdgeRun&)) {
   const Index senders(op.senders), receivers(op.receivers);
-  const int64_t nodes = op.sorted.bound, units = nodes + op.sorted.count;
+  const int64_t nodes = op.receivers.bound;
+  const int64_t units = op.sorted ? nodes + op.edges : op.edges;
   const int64_t row_bytes = op.heads * op.width * op.pooled.element_bytes();
   std::atomic<bool> all_valid = op.pooled.size() > 0 && op.rows.size() > 0;
   const auto run_range = [&](int64_t unit, int64_t end) {
     const Scratch<> scratch(op.dots ? 2 * row_bytes : 0);
     for (int64_t group = unit / units; group * units < end; ++group) {
-      EdgeRun run = RunOfGroup(op, senders.ids(), group);
-      run.first_node = NodeAtUnit(run, nodes, unit - group * units);
-      run.end_node = NodeAtUnit(run, nodes, end - group * units);
+      EdgeRun run = RunOfGroup(op, senders.ids(), receivers.ids(), group);
+      const int64_t first = std::max<int64_t>(unit - group * units, 0);
+      const int64_t last = std::min(end - group * units, units);
+      if (op.sorted) {
+        run.first_node = NodeAtUnit(run, nodes, first), run.end_node = NodeAtUnit(run, nodes, last);
+      } else if (op.dots) {
+        run.first_edge = first, run.end_edge = last;
+      } else {
+        run.first_node = static_cast<__int128_t>(nodes) * first / units;
+        run.end_node = static_cast<__int128_t>(nodes) * last / units;
+      }
       run.scratch = scratch.get();
-      if (!kernel(run) || run.starts[nodes] < op.sorted.count) all_valid = false;
+      if (!kernel(run) || (op.sorted && run.starts[nodes] < op.edges)) all_valid = false;
     }
   };
-  if (all_valid) {
-    ParallelFor(workers, op.sorted.groups * units, GrainFor(row_bytes + kCacheLineBytes),
-                run_range);
-  }
-  if (all_valid) return;
+  int64_t grain = GrainFor(row_bytes + kCacheLineBytes);
+  if (!op.sorted && !op.dots) grain = std::max(grain, op.groups * units / workers.threads());
+  if (all_valid) ParallelFor(workers, op.groups * units, grain, run_range);
+  if (all_valid && op.sorted) return;
   senders.Check(workers);
   receivers.Check(workers);
 }
@@ -125,15 +140,15 @@ void WalkEdges(const Workers& workers, const EdgeArgs& op, bool (*kernel)(const 
 
 void EdgeReduce(const HostCall& call) {
   const EdgeArgs op = EdgeArgs::OfReduce(call);
-  PrepareResult(op.pooled);
-  if (op.ties) PrepareResult(*op.ties);
-  if (op.rows.size() == 0) {  // No kernel runs, because there is no row to read.
-    FillZero(call.workers(), op.pooled.data, op.pooled.bytes());
-    if (op.ties) FillZero(call.workers(), op.ties->data, op.ties->bytes());
+  const Workers& workers = call.workers();
+  const bool kernel_clears = op.sorted && !op.start && op.rows.size() > 0;
+  for (const auto& result : {std::optional(op.pooled), op.ties}) {
+    if (result)
+      kernel_clears ? void(PrepareResult(*result)) : Initialize(workers, *result, op.start);
   }
   const bool are_bags = op.reduction == Reduction::kSum && op.heads == 1 && !op.sender_keys;
   const auto sum = op.rows.dtype == Dtype::kFloat64 ? SumAsBags<double> : SumAsBags<float>;
-  WalkEdges(call.workers(), op, are_bags ? sum : ActiveKernels().reduce_edges);
+  WalkEdges(workers, op, are_bags && op.sorted ? sum : ActiveKernels().reduce_edges);
 }
 
 void EdgeDots(const HostCall& call) {

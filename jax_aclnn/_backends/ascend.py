@@ -8,8 +8,8 @@ import warnings
 import numpy as np
 from jax import Array
 
-from jax_aclnn._backends.cpu import CPU_UNLESS_FUSIBLE
-from jax_aclnn._backends.extension import HANDLERS, native
+from jax_aclnn._backends.cpu import CPU_UNLESS_FUSIBLE, has_kernel
+from jax_aclnn._backends.extension import native
 from jax_aclnn._backends.xla import XlaChecked
 from jax_aclnn._core.backend import Backend, Call, Target
 from jax_aclnn._core.dtypes import INEXACT, widened
@@ -56,7 +56,7 @@ class Ascend(_OffPlatform):
         return _CHECKED_OFF_PLATFORM if target.runs_here else _OFF_PLATFORM
 
     def supports(self, call: Call) -> bool:
-        return call.handler in HANDLERS and call.handler not in _COMPOSED
+        return has_kernel(call) and call.handler not in _COMPOSED
 
     def run(self, call: Call) -> list[Array]:
         if call.handler in _ON_HOST:

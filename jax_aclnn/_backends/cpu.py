@@ -9,6 +9,7 @@ from jax import Array
 from jax_aclnn._backends.extension import HANDLERS, native
 from jax_aclnn._backends.xla import XLA, XLA_CHECKED
 from jax_aclnn._core.backend import Backend, Call, Target
+from jax_aclnn._core.dtypes import HALVES
 from jax_aclnn._core.partition import Result
 
 
@@ -22,10 +23,10 @@ class Cpu(Backend):
         return self if target.platform == "cpu" else XLA_CHECKED.on(target)
 
     def supports(self, call: Call) -> bool:
-        return call.handler in HANDLERS
+        return has_kernel(call)
 
     def run(self, call: Call) -> list[Array]:
-        if "receivers" in call.operands:
+        if "receivers" in call.operands and _is_worth_sorting(call):
             call = dataclasses.replace(call, operands={**call.operands, **_sorted_edges(call)})
         return call.emit(call.handler)
 
@@ -46,6 +47,17 @@ class _CpuUnlessFusible(Cpu):
 
 
 CPU_UNLESS_FUSIBLE = _CpuUnlessFusible()
+
+
+def has_kernel(call: Call) -> bool:
+    start = dict(call.present()).get("start") if call.handler == "edge_reduce" else None
+    return call.handler in HANDLERS and (start is None or start.dtype not in HALVES)
+
+
+def _is_worth_sorting(call: Call) -> bool:
+    """A sort takes time and memory for each node, so it must have edges for most of them."""
+    edges = call.array("receivers").shape[-1]
+    return call.attributes["reduce"] != "sum" or call.number("bound") <= edges
 
 
 def _sorted_edges(call: Call) -> dict[str, Array]:

@@ -25,6 +25,7 @@ from jax_aclnn._core.bounds import bad_offsets, checked_offsets, fill_where, is_
 from jax_aclnn._core.dtypes import widened
 from jax_aclnn._core.partition import INDEXED, Labels, Plan, Result, Signature, labels
 from jax_aclnn._core.primitive import Batch, Dispatch, Primitive, Tangents
+from jax_aclnn._core.site import Site
 from jax_aclnn._core.workarounds import shard_like
 from jax_aclnn._ops import indexed
 from jax_aclnn._ops.bag_membership import NO_POSITION, Membership
@@ -256,7 +257,7 @@ def _weights_gradient(x: PooledBags, p: BagParams) -> Array:
 
 
 class EmbeddingBagBackward(OnBags[PooledBags]):
-    """The gradient of the table. Its operand of that name is always zeros."""
+    """Adds the gradient of the table to its operand of that name."""
 
     name = "embedding_bag_backward"
     operands = PooledBags
@@ -269,25 +270,35 @@ class EmbeddingBagBackward(OnBags[PooledBags]):
     def portable(self, x: PooledBags, p: BagParams) -> Array:
         bags = membership(x, p)
         rows = bags.gradient_rows(p.mode, x.pooled, x.weights, x.positions)
-        return index_add_p(Write(x.table, bags.ids, rows), p.for_rows().but(from_zeros=True))
+        own = p.for_rows().but(from_zeros=p.from_zeros)
+        return index_add_p(Write(x.table, bags.ids, rows), own)
 
     def jvp(self, x: PooledBags, dx: Tangents, p: BagParams) -> tuple[Array, Array | None]:
-        dx = {name: tangent for name, tangent in dx.items() if name != "table"}
-        return self(x, p), _bilinear_tangent(self, x, dx, p) if dx else None
+        total = None if p.from_zeros else dx.get("table")
+        for name in (name for name in ("pooled", "weights") if name in dx):
+            start = zeros_like(x.table) if total is None else total
+            total = self(x.but(table=start, **{name: dx[name]}), p.but(from_zeros=total is None))
+        return self(x, p), total
 
     def transpose(
         self, cotangent: Array, x: PooledBags, linear: Collection[str], p: BagParams
     ) -> Tangents:
+        found = {} if p.from_zeros else {"table": cotangent}
         x, p = x.but(table=cotangent), p.but(from_zeros=False)
         if "pooled" in linear:
-            return {"pooled": bag_p(x.bags(), p)}
-        return {"weights": _weights_gradient(x, p)}
+            found["pooled"] = bag_p(x.bags(), p)
+        elif "weights" in linear:
+            found["weights"] = _weights_gradient(x, p)
+        return found
 
     def batch(self, batch: Batch[PooledBags], x: PooledBags, p: BagParams) -> tuple[Array, int]:
         return self(batch.all_stacked(), p.but(axis=p.axis + 1)), 0
 
     def on_shard(self, plan: Plan, run: Dispatch, x: PooledBags, p: BagParams) -> Array:
         return super().on_shard(plan, run, *_for_row_shards(plan, x, p))
+
+    def lower(self, site: Site, x: PooledBags, p: BagParams) -> Array:
+        return super().lower(site, x, indexed.for_destination(site, p))
 
 
 class EmbeddingBagDots(OnBags[PooledBags]):

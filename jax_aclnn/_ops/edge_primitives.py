@@ -10,6 +10,7 @@ only the cells that tie for it.
 """
 
 import dataclasses
+import math
 from collections.abc import Collection
 from typing import Literal
 
@@ -18,10 +19,14 @@ import numpy as np
 from jax import Array, lax
 
 from jax_aclnn._core.arguments import Raises
+from jax_aclnn._core.arrays import reshaped_from, shard_as
+from jax_aclnn._core.backend import Call
 from jax_aclnn._core.bounds import checked_ids, fill_where, in_range, is_error, mode_of, skipping
-from jax_aclnn._core.dtypes import widened
-from jax_aclnn._core.partition import Labels, Result, Signature, labels
-from jax_aclnn._core.primitive import Batch, Operands, Params, Primitive, Tangents
+from jax_aclnn._core.dtypes import HALVES, widened
+from jax_aclnn._core.partition import Labels, Plan, Result, Signature, labels
+from jax_aclnn._core.primitive import Batch, Dispatch, Operands, Params, Primitive, Tangents
+from jax_aclnn._core.site import Site
+from jax_aclnn._core.workarounds import is_zeros, must_survive
 from jax_aclnn._ops import portable
 from jax_aclnn._ops.embedding_primitives import RowParams, as_scatter, embedding_p, index_add_p
 from jax_aclnn._ops.indexed import Read, Write
@@ -39,6 +44,9 @@ class Edges(Operands):
     receiver_keys: Array | None = None
     key_weights: Array | None = None
     pooled: Array | None = None  # For `edge_dots`: a row for each receiver, in the dtype of `rows`.
+    # What a sum adds to, whose type the result then has. It may be half, and its rows may have any
+    # shape of the right size, because XLA would copy a table that is reshaped around the call.
+    start: Array | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,6 +57,7 @@ class EdgeParams(Params):
     counts_ties: bool = False  # A second result then has how many edges tie for each cell.
     reversed: bool = False
     axis: int = 0
+    in_place: bool = True  # If false, the kernel copies `start`.
 
     def attributes(self) -> dict[str, int | str]:
         return {
@@ -66,10 +75,9 @@ class EdgeParams(Params):
 def _labels(p: EdgeParams) -> dict[str, Labels]:
     groups = labels("group", p.axis)
     edges = (*groups, "edge" if p.reduce == "sum" else None)
+    per_node = ["rows", "pooled", "start", "sender_keys", "receiver_keys"]
     return {
-        **dict.fromkeys(
-            ["rows", "pooled", "sender_keys", "receiver_keys"], (*groups, None, "head", "column")
-        ),
+        **dict.fromkeys(per_node, (*groups, None, "head", "column")),
         **dict.fromkeys(["senders", "receivers"], edges),
         **dict.fromkeys(["weights", "key_weights"], (*edges, "head")),
     }
@@ -77,6 +85,14 @@ def _labels(p: EdgeParams) -> dict[str, Labels]:
 
 def _wide(x: Array) -> Array:
     return x.astype(widened(x.dtype))
+
+
+def _with_rows_like(x: Array, model: Array, p: EdgeParams) -> Array:
+    """`x`, with the same values in rows of the model's shape."""
+    first, row = p.axis + 1, model.shape[p.axis + 1 :]
+    if x.shape[first:] == row:
+        return x
+    return reshaped_from(reshaped_from(x, first, [math.prod(row)]), first, row)
 
 
 def _reversed(x: Edges, p: EdgeParams, rows: Array) -> Array:
@@ -111,11 +127,15 @@ class _PerEdge:
 
     def into(self, start: float, messages: Array) -> Write:
         shape = (*messages.shape[: self._p.axis], self._p.bound, *messages.shape[-2:])
-        table = jnp.full_like(messages, start, shape=shape)
+        table = self._x.start
+        if table is None:
+            table = jnp.full_like(messages, start, shape=shape)
+        messages = _with_rows_like(messages, table, self._p)
         return Write(table, skipping(self._x.receivers, ~self.valid), messages)
 
     def sum(self, messages: Array) -> Array:
-        return index_add_p(self.into(0, messages), self._p.for_rows().but(from_zeros=True))
+        own = self._p.for_rows().but(from_zeros=self._x.start is None)
+        return index_add_p(self.into(0, messages), own)
 
 
 class OnEdges(Primitive[Edges, EdgeParams]):
@@ -137,16 +157,27 @@ class OnEdges(Primitive[Edges, EdgeParams]):
 
 
 class EdgeReduce(OnEdges):
-    """A node that receives nothing gets zeros. Only a sum takes keys."""
+    """A node that receives nothing gets zeros. Only a sum takes keys, or a start."""
 
     name = "edge_reduce"
     multiple_results = True
 
     def signature(self, x: Edges, p: EdgeParams) -> Signature:
         names, dtype = _labels(p), widened(x.rows.dtype)
+        if x.start is not None:
+            names["start"] = (*names["start"], *[None] * x.start.ndim)[: x.start.ndim]
+            return Signature(
+                names, [Result("pooled", x.start.shape, x.start.dtype, names["start"], "start")]
+            )
         shape = (*x.rows.shape[: p.axis], p.bound, *x.rows.shape[-2:])
         results = ["pooled", "ties"][: 1 + p.counts_ties]
         return Signature(names, [Result(name, shape, dtype, names["rows"]) for name in results])
+
+    def call(self, x: Edges, p: EdgeParams) -> Call:
+        call = super().call(x, p)
+        if p.in_place:
+            return call
+        return dataclasses.replace(call, results=[call.results[0]._replace(replaces=None)])
 
     def portable(self, x: Edges, p: EdgeParams) -> list[Array]:
         edges = _PerEdge(x, p)
@@ -163,8 +194,12 @@ class EdgeReduce(OnEdges):
     def jvp(self, x: Edges, dx: Tangents, p: EdgeParams) -> tuple[list[Array], list[Array | None]]:
         moving = {name: dx[name] for name in ("rows", "weights") if name in dx}
         if p.reduce == "sum":
-            terms = [self(x.but(**{name: d}), p)[0] for name, d in moving.items()]
-            return self(x, p), [sum(terms[1:], terms[0]) if terms else None]
+            (result,), total = self(x, p), dx.get("start")
+            for name, d in moving.items():
+                (total,) = self(x.but(start=total, **{name: d}), p)
+            if total is not None:
+                total = _with_rows_like(total, result, p).astype(result.dtype)
+            return [result], [total]
         best, ties = self(x, p.but(counts_ties=True))
         keys = lax.stop_gradient(
             {"sender_keys": _wide(x.rows), "receiver_keys": best, "key_weights": x.weights}
@@ -177,10 +212,37 @@ class EdgeReduce(OnEdges):
     def transpose(
         self, cotangent: list[Array], x: Edges, linear: Collection[str], p: EdgeParams
     ) -> Tangents:
+        found, x, pooled = {"start": cotangent[0]}, x.but(start=None), _wide(cotangent[0])
+        pooled = _with_rows_like(pooled, x.rows, p)
         if "rows" in linear:
-            return {"rows": _reversed(x, p, cotangent[0])}
-        dots = edge_dots_p(x.but(rows=_wide(x.rows), weights=None, pooled=cotangent[0]), p)
-        return {"weights": dots}
+            found["rows"] = _reversed(x, p, pooled)
+        elif "weights" in linear:
+            found["weights"] = edge_dots_p(
+                x.but(rows=_wide(x.rows), weights=None, pooled=pooled), p
+            )
+        return found
+
+    def on_shard(self, plan: Plan, run: Dispatch, x: Edges, p: EdgeParams) -> list[Array]:
+        if x.start is None or not plan.summed_axes:
+            return super().on_shard(plan, run, x, p)
+        (total,) = super().on_shard(plan, run, x.but(start=None), p)
+        return [(_wide(x.start) + total).astype(x.start.dtype)]
+
+    def lower(self, site: Site, x: Edges, p: EdgeParams) -> list[Array]:
+        if (start := x.start) is None:
+            return super().lower(site, x, p)
+        spare = p.bound - x.senders.shape[-1]
+        if site.explicit_axes or not site.one_device:  # Its axes must match their labels.
+            x = x.but(start=_with_rows_like(start, x.rows, p))
+        elif is_zeros(site.values["start"]):
+            x = x.but(start=None)
+        elif start.dtype in HALVES and isinstance(spare, int) and spare <= 0:
+            # No kernel adds to halves, and these few cost less to widen than a row for each edge.
+            x = x.but(start=_wide(start))
+        elif must_survive(site.values["start"]):
+            p = p.but(in_place=False)
+        (result,) = super().lower(site, x, p)
+        return [shard_as(_with_rows_like(result, start, p).astype(start.dtype), start)]
 
     def marked(self, result: list[Array], x: Edges, p: EdgeParams) -> list[Array]:
         if not p.raises or p.reversed:

@@ -42,7 +42,8 @@ Example EmbeddingBagBackward(Draw& draw) {
   const std::string mode = draw.Among({"sum", "sum", "mean", "pick"});
   BagCall call(draw, mode);
   const Array pooled = draw.Values(call.dtype, call.pooled);
-  Array sums(Widened(call.dtype), call.table);
+  const auto initial = draw.Initial(call.dtype, call.table);
+  Array sums = initial.value_or(Array(call.dtype, call.table)).As(Widened(call.dtype));
   for (int64_t cell = 0; cell < pooled.size(); ++cell) {
     const auto& bag = call.bags[cell / call.width];
     const double value = pooled.Real(cell) / (mode == "mean" ? bag.size() : 1);
@@ -53,6 +54,8 @@ Example EmbeddingBagBackward(Draw& draw) {
     }
   }
   call.example.operands.Add("pooled", pooled);
+  call.example.operands.Add("table", initial);
+  call.example.in_place = {{"table", "table"}};
   call.example.expected = {{"table", sums.As(call.dtype)}};
   call.example.exact = mode != "mean";
   return call.example;

@@ -71,7 +71,7 @@ Array TyingValues(Draw& draw, Dtype dtype, const Shape& shape, bool finite) {
 
 // Draws the edges, their sort and any keys.
 struct EdgeCall {
-  EdgeCall(Draw& draw, bool has_keys, bool widens)
+  EdgeCall(Draw& draw, bool has_keys, bool widens, bool sorts)
       : dtype(widens ? Widened(draw.FloatDtype()) : draw.FloatDtype()),
         groups(draw.Sizes(draw.Among({0, 0, 1, 2}), draw.Size(6))),
         heads(draw.OneIn(2) ? 1 : draw.Size(4)),
@@ -104,6 +104,7 @@ struct EdgeCall {
                         {"order", sort.order},
                         {"starts", sort.starts},
                         {"in_order", sort.in_order}};
+    if (!sorts) example.operands.erase(example.operands.begin() + 2, example.operands.end());
     example.trusted = {"order", "starts", "in_order"};
     example.integers = {{"axis", groups.size()}, {"reversed", reversed}};
     if (!has_keys) return;
@@ -167,7 +168,7 @@ Example SortSegments(Draw& draw) {
 Example EdgeReduce(Draw& draw) {
   const std::string reduce = draw.Among({"sum", "sum", "max", "min"});
   const bool sums = reduce == "sum", has_keys = sums && draw.OneIn(2);
-  EdgeCall call(draw, has_keys, has_keys);
+  EdgeCall call(draw, has_keys, has_keys, !sums || draw.OneIn(2));
   const Dtype wide = Widened(call.dtype);
   const auto values = [&](Dtype dtype, const Shape& shape, bool finite) {
     return sums ? draw.Values(dtype, shape) : TyingValues(draw, dtype, shape, finite);
@@ -175,7 +176,8 @@ Example EdgeReduce(Draw& draw) {
   const Array rows = values(call.dtype, call.rows, false);
   std::optional<Array> weights;
   if (draw.OneIn(2)) weights = values(wide, call.per_edge, true);
-  Array pooled(wide, call.pooled), ties(wide, call.pooled);
+  const auto start = sums ? draw.Initial(wide, call.pooled) : std::nullopt;
+  Array pooled = start.value_or(Array(wide, call.pooled)), ties(wide, call.pooled);
   call.ForTerms([&](int64_t from, int64_t to, int64_t edge) {
     const double term = Rounded(wide, (weights ? weights->Real(edge) : 1) * rows.Real(from));
     const double held = pooled.Real(to);
@@ -190,6 +192,8 @@ Example EdgeReduce(Draw& draw) {
   });
   call.example.operands.Add("rows", rows);
   call.example.operands.Add("weights", weights);
+  call.example.operands.Add("start", start);
+  call.example.in_place = {{"pooled", "start"}};
   call.example.texts = {{"reduce", reduce}};
   call.example.expected = {{"pooled", pooled}};
   if (!sums && draw.OneIn(2)) call.example.expected.Add("ties", ties);
@@ -197,7 +201,7 @@ Example EdgeReduce(Draw& draw) {
 }
 
 Example EdgeDots(Draw& draw) {
-  EdgeCall call(draw, draw.OneIn(2), true);
+  EdgeCall call(draw, draw.OneIn(2), true, draw.OneIn(2));
   const Array rows = draw.Values(call.dtype, call.rows);
   const Array pooled = draw.Values(call.dtype, call.pooled);
   Array dots(Dtype::kFloat64, call.per_edge);

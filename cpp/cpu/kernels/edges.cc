@@ -12,15 +12,17 @@ class EdgeReader {
   using Real = Wide<T>;
 
   INLINE explicit EdgeReader(const EdgeRun& run)
-      : run_(run), row_(run.heads * run.width), last_(run.starts[run.end_node] - 1) {}
+      : run_(run),
+        row_(run.heads * run.width),
+        last_((run.starts ? run.starts[run.end_node] : run.end_edge) - 1) {}
 
-  // Calls body(edge, offset of its sender's row) for the edges of a node, in order.
+  // Calls body(edge, offset of its sender's row) for the sorted edges [at, end), in order.
   template <typename Body>
-  INLINE void ForEdges(int64_t node, const Body& body) {
+  INLINE void ForEdges(int64_t at, int64_t end, const Body& body) {
     const RowPrefetcher rows(run_.rows, row_ * sizeof(T), row_ * sizeof(T));
     const RowPrefetcher keys(run_.sender_keys, row_ * sizeof(T), row_ * sizeof(T));
     const bool has_own_keys = run_.sender_keys && run_.sender_keys != run_.rows;
-    for (int64_t at = run_.starts[node], end = run_.starts[node + 1]; at < end; ++at) {
+    for (; at < end; ++at) {
       if (run_.order) PrefetchEdge(run_.order[Min(at + 3 * kAhead, last_)]);
       const int64_t next = run_.senders[EdgeAt(Min(at + kAhead, last_))];
       rows(next);
@@ -80,16 +82,22 @@ template <typename T, typename Body>
 INLINE bool ForHeads(const EdgeRun& run, const Body& body) {
   EdgeReader<T> reader(run);
   const int64_t row = run.heads * run.width;
-  for (int64_t node = run.first_node; node < run.end_node; ++node) {
-    if (!run.dots) Clear(reinterpret_cast<Wide<T>*>(run.pooled) + node * row, row);
+  const int32_t* const starts = run.starts;
+  // Without a sort, each step is one edge, and not one node.
+  const int64_t end = starts ? run.end_node : run.end_edge;
+  for (int64_t step = starts ? run.first_node : run.first_edge; step < end; ++step) {
+    const int64_t node = starts ? step : run.receivers[step];
+    if (node < run.first_node || node >= run.end_node) continue;
+    if (!run.continues) Clear(reinterpret_cast<Wide<T>*>(run.pooled) + node * row, row);
     if (run.ties) Clear(reinterpret_cast<Wide<T>*>(run.ties) + node * row, row);
     bool is_first = true;
-    reader.ForEdges(node, [&](int64_t edge, int64_t sent) INLINE_LAMBDA {
-      for (int64_t head = 0; head < run.heads; ++head) {
-        body(reader, edge, head, sent, node * row, is_first);
-      }
-      is_first = false;
-    });
+    reader.ForEdges(starts ? starts[node] : step, starts ? starts[node + 1] : step + 1,
+                    [&](int64_t edge, int64_t sent) INLINE_LAMBDA {
+                      for (int64_t head = 0; head < run.heads; ++head) {
+                        body(reader, edge, head, sent, node * row, is_first);
+                      }
+                      is_first = false;
+                    });
   }
   return reader.all_valid();
 }

@@ -194,7 +194,8 @@ struct RunSums {
   int64_t runs = 0;
   char* pooled;
   int64_t pooled_stride_bytes;
-  bool widens = false;  // The pooled rows of a half table are float32.
+  bool widens = false;     // The pooled rows of a half table are float32.
+  bool continues = false;  // Each sum starts from its pooled row, which is widened.
 };
 
 struct BagRun {
@@ -222,10 +223,11 @@ struct EdgeRun {
   Reduction reduction;
   const char* rows;
   int64_t bound, heads, width;  // `bound` counts the rows.
-  Ids senders;
-  const int32_t* order;  // Null if the edges are in order.
-  const int32_t* starts;
-  int64_t first_node, end_node;
+  Ids senders, receivers;
+  const int32_t* order;   // Null if the edges are in order.
+  const int32_t* starts;  // Null if there is no sort. Only [first_edge, end_edge) are then walked.
+  int64_t first_node, end_node, first_edge, end_edge;
+  bool continues;  // The results have their first values. If not, there must be a sort.
   const char *weights, *sender_keys, *receiver_keys, *key_weights;
   bool reversed;
   char *pooled, *ties, *dots;

@@ -13,12 +13,12 @@ constexpr int64_t kTouchedRows = 4;
 // those of the next few rows are started together. With AVX-512 that pays only for long rows.
 constexpr bool ConvertsSlowly(int64_t values) { return kVectorBytes < 64 || values >= 256; }
 
-// For each run, of which the first starts at the listed row `begin`: calls add(k, row) for each of
-// its rows, and then finish(run). The rows' bytes [first_byte, first_byte + bytes) are fetched
-// ahead.
-template <typename Add, typename Finish>
+// For each run, of which the first starts at the listed row `begin`: calls start(run), add(k, row)
+// for each of its rows, and then finish(run). The rows' bytes [first_byte, first_byte + bytes) are
+// fetched ahead.
+template <typename Start, typename Add, typename Finish>
 INLINE void ForRuns(const RunSums& job, int64_t begin, int64_t first_byte, int64_t bytes,
-                    bool touches, const Add& add, const Finish& finish) {
+                    bool touches, const Start& start, const Add& add, const Finish& finish) {
   const int64_t row_bytes = job.row_bytes;
   const int64_t* const rows = job.rows;
   const char* const table = job.table;
@@ -30,6 +30,7 @@ INLINE void ForRuns(const RunSums& job, int64_t begin, int64_t first_byte, int64
   const RowPrefetcher fetch_pooled(job.pooled, job.pooled_stride_bytes, bytes, first_byte);
   for (int64_t k = 0; fetches && k < ahead; ++k) prefetch(rows[begin + k]);
   for (int64_t run = 0, k = begin; run < job.runs; ++run) {
+    start(run);
     for (const int64_t end = job.ends[run]; k < end; ++k) {
       if (touches && fetches && k % kTouchedRows == 0) {
         for (int64_t i = kTouchedRows; i < 2 * kTouchedRows; ++i)
@@ -67,8 +68,14 @@ template <typename T, typename Sums>
       sum = Splat(lanes, Sum{});
     });
   };
+  const auto start = [&](int64_t run) INLINE_LAMBDA {
+    if (__builtin_expect(!job.continues, true)) return;
+    const Sum* const old = reinterpret_cast<Sum*>(job.pooled + run * job.pooled_stride_bytes);
+    sums.ForEach([&](auto& sum, int64_t i, auto lanes)
+                     INLINE_LAMBDA { sum = Load(lanes, old + first + i); });
+  };
   const bool touches = kIsHalf<T> && ConvertsSlowly(size);
-  ForRuns(job, 0, first * sizeof(T), size * sizeof(T), touches, add,
+  ForRuns(job, 0, first * sizeof(T), size * sizeof(T), touches, start, add,
           [&](int64_t run) INLINE_LAMBDA {
             if (divisors)
               sums.ForEach([&](auto& sum, int64_t, auto) INLINE_LAMBDA { sum /= divisors[run]; });
@@ -132,8 +139,9 @@ template <int kBits, typename Sums>
     biases = 0;
   };
   // The last strip fetches the factors too.
-  ForRuns(job, begin, first, first + size == code_bytes ? size + Format::kFactorBytes : size,
-          ConvertsSlowly(size), add, finish);
+  ForRuns(
+      job, begin, first, first + size == code_bytes ? size + Format::kFactorBytes : size,
+      ConvertsSlowly(size), [](int64_t) {}, add, finish);
 }
 
 // The sum of the codes and that of the biases both grow with a run's length, and then cancel. So a

@@ -57,6 +57,8 @@ class Cuda(Backend):
         shapes = [x.shape for _, x in call.present()] + [result.shape for result in call.results]
         if any(0 in shape for shape in shapes):
             return False
+        if call.handler == "edge_reduce" and call.operands["start"] is not None:
+            return False
         if call.handler in _SUMS:
             return _has_floats(call) and _can_sort(call)
         return call.handler in _READS or (call.handler in _WRITES and _can_sort(call))

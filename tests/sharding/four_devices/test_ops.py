@@ -3,10 +3,13 @@
 import functools
 
 import jax
+import numpy as np
 import pytest
+from jax import P
 
 import jax_aclnn as ja
 from helpers import assert_close
+from ops.test_accumulation import by_bags, by_edges
 from sharding.cases import CASES, FIRST, ROWS, SECOND, WIDTH, each_case, with_gradients
 from sharding.four_devices.meshes import each_kind, exchanges, kernels, line, put_all
 
@@ -113,3 +116,16 @@ def test_shard_map_over_the_batch(name):
 def test_shard_map_over_columns(name):
     out_specs = jax.P(None, None, "x") if name == "embedding" else SECOND
     assert only_sums(check(name, "explicit", "columns", out_specs))
+
+
+@pytest.mark.parametrize("add", [by_bags, by_edges])
+@pytest.mark.parametrize("spec", [P(), P("x"), P(None, "x")], ids=["whole", "rows", "columns"])
+def test_a_gradient_is_added_to_a_table_once(add, spec):
+    table, rows = np.arange(64, dtype="float32").reshape(2, 8, 4)
+    ids, weights = np.int32([7, 0, 3, 3, 1, 7, 7, 2]), np.arange(8, dtype="float32")
+    with jax.set_mesh(mesh := line()):
+        specs = [spec, P("x"), P(), P("x")]
+        result = jax.jit(add)(*put_all(mesh, [table, ids, rows, weights], specs))
+    expected = table.copy()
+    np.add.at(expected, ids, rows * weights[:, None])
+    np.testing.assert_array_equal(result, expected)
