@@ -1,5 +1,7 @@
 """The work on the host around a `TableSet`: converting columns, and migrating a checkpoint."""
 
+from typing import Any
+
 import jax
 import numpy as np
 
@@ -48,3 +50,23 @@ def migrate(_: Method) -> Row:
     return measure.peak_memory(
         Contest([Contender(peers.OURS, "migrate", run, first_rows)], lambda: expected)
     )
+
+
+def tenfold_tables(count: int, method: Method) -> Row:
+    """`migrate` of tables that each grow by a row."""
+
+    def contest(count: int) -> Contest:
+        names = [f"{i:05}" for i in range(count)]
+        old, new = (ja.TableSet(dict.fromkeys(names, ja.Table(n, 8)), {}) for n in (9, 10))
+        tree, like = old.init(jax.random.key(0)), new.init(jax.random.key(1))
+
+        def run() -> Any:
+            return jax.block_until_ready(new.migrate(tree, old, like=like))
+
+        def kept_rows() -> np.ndarray:
+            return np.asarray(run()[new.key_of("00000")]).reshape(count, 10, 8)[:, :9]
+
+        expected = np.asarray(tree[old.key_of("00000")]).reshape(count, 9, 8)
+        return Contest([Contender(peers.OURS, "migrate", run, kept_rows)], lambda: expected)
+
+    return measure.growth(contest(count), contest(10 * count), method)

@@ -137,6 +137,10 @@ def interrupts(count: int, _: Method) -> Row:
     return {"kind": "interrupts", "count": count, "whole": whole}
 
 
+def _gather(x: Array, ids: Array, out_of_range: Any) -> Array:
+    return ja.gather(x, 1, ids, out_of_range=out_of_range)
+
+
 _STEPS = {
     "Adagrad step, 16,384 ids": functools.partial(one_table, 16_384),
     "row-wise step, 4,096 bags of 40": functools.partial(one_table, 4096, 40),
@@ -149,7 +153,7 @@ _LOOKUPS: dict[str, tuple[Any, ...]] = {
     "embedding 10,000 x 4": (ja.embedding, (10_000, 4), (M,)),
     "bags of 40, 1M x 64": (ja.embedding_bag, (M, 64), (4096, 40)),
     "bags of 40, 10,000 x 16": (ja.embedding_bag, (10_000, 16), (4096, 40)),
-    "gather 1000 x 1000": (lambda x, ids, **mode: ja.gather(x, 1, ids, **mode), *[(1000, 1000)] * 2),
+    "gather 1000 x 1000": (_gather, (1000, 1000), (1000, 1000)),
 }
 CASES = {
     **{

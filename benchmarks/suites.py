@@ -199,6 +199,7 @@ SCALING = {
     "embedding_bag 1M x 64, from 4,096 bags of 40": tenfold_ids(
         lambda n: op.embedding_bag(M, 64, n, 40), 4096
     ),
+    "migrate, from 400 tables": functools.partial(columns.tenfold_tables, 400),
 }
 
 MEMORY = {

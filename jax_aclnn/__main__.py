@@ -67,7 +67,7 @@ def _cases() -> Iterator[_Case]:
     yield _Case(
         "TableSet",
         "2 tables, 1,024 bags of 40 each",
-        lambda w, a, b: tables.lookup({"float32x64": w}, {"a": a, "b": b}),
+        lambda w, a, b: tables.lookup({tables.key_of("a"): w}, {"a": a, "b": b}),
         lambda w, a, b: {"a": w[a].mean(1), "b": w[b + 100_000].mean(1)},
         (table, ids(100_000, 1024, 40), ids(100_000, 1024, 40)),
         shares_table=True,

@@ -7,7 +7,7 @@ import jaxlib
 
 from jax_aclnn._backends import BACKENDS, current_backend
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def info() -> dict[str, Any]:

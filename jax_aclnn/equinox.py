@@ -28,7 +28,7 @@ class Embedding(eqx.nn.Embedding):
     Args:
         num_embeddings: As in Equinox. So are `embedding_size`, `weight`, `dtype` and `key`.
         padding_idx: A row that gets no gradient. It is initialized and read like any other.
-        out_of_range: As in `ja.embedding`. Equinox reads -1 as the last row, as `"wrap"` does.
+        out_of_range: As in `ja.embedding`. `"pad"` skips -1; `"wrap"` reads it as Equinox does.
 
     >>> layer = Embedding(1000, 8, key=jax.random.key(0))
     >>> layer(3).shape, layer([[3, 1, 3]]).shape

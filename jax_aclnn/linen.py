@@ -16,22 +16,25 @@ from jax_aclnn._core.arguments import ArrayInput, OutOfRange
 from jax_aclnn._core.dtypes import widened
 from jax_aclnn._ops.embedding import embedding
 from jax_aclnn._ops.embedding_bag import Mode, embedding_bag
+from jax_aclnn._ops.quantized_table import register_with_flax
 from jax_aclnn._tables.table_set import Batch, TableSet
 
 __all__ = ["Embed", "EmbedBag", "EmbedTables"]
+
+register_with_flax()  # For a `QuantizedTable` that was made before Flax was imported.
 
 
 class Embed(nn.Embed):
     """`flax.linen.Embed` on `ja.embedding`, with the same parameter and the same initial values.
 
     The rows are cast to `dtype` after the lookup, so the table's gradient stays sparse. `attend`
-    reads the whole table, so a loss that also calls it has a dense gradient.
+    reads the whole table, so a loss that also calls it needs `strict=False`.
 
     Attributes:
         num_embeddings: As in Flax. So are `features`, `dtype`, `param_dtype`, `embedding_init` and
             `promote_dtype`.
         padding_idx: A row that gets no gradient. It is initialized and read like any other.
-        out_of_range: As in `ja.embedding`. Flax reads -1 as the last row, which is `"wrap"` here.
+        out_of_range: As in `ja.embedding`. `"pad"` skips -1, and `"wrap"` reads it as Flax does.
 
     >>> layer = Embed(1000, 8)
     >>> variables = layer.init(jax.random.key(0), [0])

@@ -15,22 +15,25 @@ from jax_aclnn._core.arguments import ArrayInput, OutOfRange
 from jax_aclnn._core.dtypes import widened
 from jax_aclnn._ops.embedding import embedding
 from jax_aclnn._ops.embedding_bag import Mode, embedding_bag
+from jax_aclnn._ops.quantized_table import register_with_flax
 from jax_aclnn._tables.table_set import Batch, TableSet
 
 __all__ = ["Embed", "EmbedBag", "EmbedTables"]
+
+register_with_flax()  # For a `QuantizedTable` that was made before Flax was imported.
 
 
 class Embed(nnx.Embed):
     """`flax.nnx.Embed` on `ja.embedding`, with the same parameter and the same initial values.
 
     The rows are cast to `dtype` after the lookup, so the table's gradient stays sparse. A loss that
-    also calls `attend` reads the whole table, and gets a dense gradient.
+    also calls `attend` reads the whole table, and so needs `strict=False`.
 
     Args:
         num_embeddings: The number of rows.
         features: The width of a row.
         padding_idx: A row that gets no gradient. It is initialized and read like any other.
-        out_of_range: As in `ja.embedding`. Flax reads -1 as the last row, which is `"wrap"` here.
+        out_of_range: As in `ja.embedding`. `"pad"` skips -1, and `"wrap"` reads it as Flax does.
         **options: Those of `flax.nnx.Embed`: `rngs`, `dtype`, `param_dtype`, `embedding_init`,
             `promote_dtype` and `embedding_metadata`.
 

@@ -32,7 +32,7 @@ def run(monkeypatch, capsys):
 
 
 def test_every_op_has_a_case():
-    ops = set(ja.__all__) - {"__version__", "backend", "info", "optim", "sparse"}
+    ops = set(ja.__all__) - {"__version__", "backend", "guard", "info", "optim", "sparse"}
     ops -= {"Feature", "QuantizedTable", "Ragged", "Table", "quantize"}  # Data, and packing it.
     ops -= {"HostTables", "KeyMap", "keys"}  # Plain JAX has nothing to compare these with.
     assert {case.op for case in main_job._cases()} == ops

@@ -139,3 +139,10 @@ class TableView:
     array: Any  # An array or a `QuantizedTable`.
     first_row: int = dataclasses.field(metadata={"static": True})
     rows: int = dataclasses.field(metadata={"static": True})
+
+    def __repr__(self) -> str:
+        if not hasattr(self.array, "shape"):  # A tree map may have put anything in its place.
+            return f"TableView(array={self.array!r})"
+        bits = getattr(self.array, "bits", None)
+        kind = f"bits={bits}" if bits else f"dtype={self.array.dtype}"
+        return f"TableView(shape={(self.rows, self.array.shape[-1])}, {kind})"

@@ -216,5 +216,5 @@ def test_more_bags_than_the_chip_has_room_for(rng):
     expected = W[ids] * weights[:, None]
     expected[1] += expected[0]
     tables = ja.TableSet({"t": ja.Table(3, 2)}, {"f": ja.Feature("t", "sum")})
-    pooled = tables.lookup({"float32x2": W}, {"f": ja.Ragged(ids, offsets, weights)})
+    pooled = tables.lookup(tables.pack({"t": W}), {"f": ja.Ragged(ids, offsets, weights)})
     assert_equal(pooled["f"], expected[1:])

@@ -2,7 +2,9 @@
 
 import importlib
 import inspect
+import tomllib
 from inspect import Parameter
+from pathlib import Path
 
 import jax.numpy as jnp
 import pytest
@@ -250,4 +252,5 @@ def test_the_keys_of_info():
     info = ja.info()
     assert set(info) >= {"jax", "jaxlib", "backend", "simd", "simd_available", "huge_pages"}
     assert set(info["ascend"]) >= {"status", "why"}
-    assert info["jax_aclnn"] == ja.__version__
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text("utf-8"))
+    assert info["jax_aclnn"] == ja.__version__ == project["project"]["version"]

@@ -1,6 +1,7 @@
-"""Each array argument of each op, as a masked array, a reference or a tensor of PyTorch."""
+"""Each array argument of each op, as a masked array, a reference, an nnx parameter or a tensor."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -47,11 +48,25 @@ def test_a_masked_array_with_nothing_masked_is_an_array(rng, draw):
 @each_example
 def test_a_reference_is_read(rng, draw):
     call = draw(rng)
-    references = [jax.new_ref(jax.numpy.array(array)) for array in call.arrays]
+    references = [jax.new_ref(jnp.array(array)) for array in call.arrays]
     assert_close(call.library(*references), call.expected())
     assert_close(jax.jit(lambda: call.library(*references))(), call.expected())
     assert_close(jax.jit(call.library)(*references), call.expected())
     assert_equal([reference[...] for reference in references], call.arrays)
+
+
+@each_example
+def test_a_parameter_of_nnx_is_read(rng, draw):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    call = draw(rng)
+    assert_close(call.library(*(nnx.Param(jnp.array(x)) for x in call.arrays)), call.expected())
+
+
+def test_a_parameter_of_nnx_as_a_weight():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    for weight in map(nnx.Param, [jnp.full(2, 0.5), jnp.float32(0.5), jnp.array(0.5)]):
+        for lerp in (ja.lerp, jax.jit(ja.lerp), ja.lerp_inplace):
+            assert lerp(W[0], W[2], weight).tolist() == [3, 4]
 
 
 def test_numpy_float64_as_a_factor_gives_no_warning():
@@ -59,7 +74,7 @@ def test_numpy_float64_as_a_factor_gives_no_warning():
 
 
 def test_a_reference_as_a_factor():
-    alpha = jax.new_ref(jax.numpy.float32(2))
+    alpha = jax.new_ref(jnp.float32(2))
     sums = jax.jit(lambda: ja.index_add(W, 0, [0], W[:1], alpha=alpha))()
     assert sums.tolist() == [[3, 6], [3, 4], [5, 6]]
 

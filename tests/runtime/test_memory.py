@@ -4,6 +4,7 @@ import gc
 import os
 import re
 import resource
+import sys
 import time
 from pathlib import Path
 
@@ -68,6 +69,30 @@ def run_out_of_scratch_space():
 
 def test_a_failed_scratch_allocation_raises_and_the_next_call_works():
     call_in_new_process(run_out_of_scratch_space)
+
+
+def pass_the_limits():
+    """Linux ends this process if the refusals take 10 s of CPU time, or fails them past 512 MiB."""
+    text = ja.TableSet({"t": ja.Table(7, 2)}, {}).to_json()
+    ja.top_k_rows(W, W, 1)[0].block_until_ready(), ja.Ragged.from_lists([[1]])
+    resource.setrlimit(resource.RLIMIT_AS, (process_bytes("VmSize") + (512 << 20),) * 2)
+    resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + 10,) * 2)
+    for op, limit, call in [
+        ("top_k_rows", r"2\*\*20", lambda: ja.top_k_rows(W, W, 10**9)),
+        ("top_k_rows", r"2\*\*20", lambda: ja.top_k_rows(W, W, sys.maxsize)),
+        ("Ragged.from_lists", r"2\*\*20", lambda: ja.Ragged.from_lists([], shards=10**7)),
+        ("Ragged.from_lists", r"2\*\*28", lambda: ja.Ragged.from_lists([[1]], size=10**9)),
+        ("TableSet", r"2\*\*48", lambda: ja.TableSet.from_json(text.replace(": 7", f": {2**62}"))),
+        ("TableSet", "too deeply", lambda: ja.TableSet.from_json("[" * 10**6)),
+        ("KeyMap", "2147483646", lambda: ja.KeyMap(2**40)),
+        ("split", "4,?096", lambda: ja.split(np.zeros(10**6, "float32"), 1)),
+    ]:
+        with pytest.raises(ValueError, match=f"{op}.*{limit}"):
+            call()
+
+
+def test_what_is_past_a_limit_is_refused_in_little_time_and_memory():
+    call_in_new_process(pass_the_limits)
 
 
 def mapped_bytes(field):

@@ -220,15 +220,16 @@ def test_flax_saves_and_loads_a_table():
         assert_equal(ja.embedding(loaded, [0]), f32([ROW]))
 
 
-def test_a_table_neither_imports_flax_nor_waits_for_it():
-    pytest.importorskip("flax")
-    program = """
+@pytest.mark.parametrize("then", ["ja.quantize([[0, 1]])", "import jax_aclnn.linen"])
+def test_a_table_neither_imports_flax_nor_waits_for_it(then):
+    pytest.importorskip("flax.linen", exc_type=ImportError)
+    program = f"""
 import sys, jax_aclnn as ja
 finders = list(sys.meta_path)
-ja.quantize([[0, 15]], 4)
+table = ja.quantize([[0, 15]], 4)
 assert "flax" not in sys.modules and sys.meta_path == finders
 from flax.serialization import from_bytes, to_bytes
-table = ja.quantize([[0, 15]], 4)
+{then}
 assert from_bytes(table, to_bytes(table)).dequantize().tolist() == [[0, 15]]
 """
     finish(start("-c", program))
@@ -238,6 +239,15 @@ def test_the_repr_has_the_shape_and_the_bits():
     table = ja.quantize([ROW] * 3, 4)
     assert repr(table) == "QuantizedTable(shape=(3, 8), bits=4)"
     assert repr(jax.tree.map(lambda _: "leaf", table)) == "QuantizedTable(data='leaf', bits=4)"
+
+
+def test_the_repr_of_a_view_has_the_shape_of_its_own_table():
+    tables = ja.TableSet({"a": ja.Table(2, 8), "b": ja.Table(3, 8)}, {})
+    params = tables.pack({"a": [ROW] * 2, "b": [ROW] * 3})
+    views = [tables.view(x, "b") for x in (params, jax.tree.map(ja.quantize, params))]
+    assert repr(views[0]) == "TableView(shape=(3, 8), dtype=float32)"
+    assert repr(views[1]) == "TableView(shape=(3, 8), bits=8)"
+    assert all("'leaf'" in repr(jax.tree.map(lambda _: "leaf", view)) for view in views)
 
 
 @each_bits

@@ -197,7 +197,8 @@ def test_offsets_are_refused_where_only_some_devices_may_get():
         return ja.embedding_bag(table, ids, ids * 0, out_of_range="ignore")
 
     run, arrays = under_control_flow(in_a_branch, lambda: lax.axis_index("x"), IDS, bags)
-    with refused("embedding_bag", "offsets", '"xla"', error=ValueError):
+    # Under "ignore", only the kernels check offsets.
+    with ja.backend("auto"), refused("embedding_bag", "offsets", '"xla"', error=ValueError):
         run.lower(*arrays)
 
 
