@@ -280,9 +280,10 @@ THREADS = {
 
 TABLES = {
     **{
-        f"step on {count} tables of width {width}, bags up to {longest}, Zipf": contested(
-            tables.step, tables.narrow(count, width, batch, longest), "zipf"
+        f"step on {count} tables of width {width}, bags up to {longest}, Zipf{suffix}": contested(
+            tables.step, tables.narrow(count, width, times * batch, longest), "zipf"
         )
+        for times, suffix in [(1, ""), (3, ", 3 times the batch"), (10, ", 10 times the batch")]
         for count, width, batch, longest in [
             (26, 16, 4096, 1),
             (40, 32, 2048, 10),

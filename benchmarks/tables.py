@@ -2,6 +2,7 @@
 
 A model is sum bags over tables of one width. One is MLPerf's DLRM, with each table capped at 1M
 rows. The narrow ones are like most recommenders: dozens of tables, many small, with skewed ids.
+With their larger batches, the temporaries pass 32 MiB, and so lie on new pages in every step.
 As in `training.py`, calls go through several batches in turn.
 """
 

@@ -1,5 +1,6 @@
 #include "args/sparse.h"
 
+#include <algorithm>
 #include <limits>
 
 namespace jax_aclnn {
@@ -20,6 +21,16 @@ Precision PrecisionOf(const Call& call, std::string_view attribute, Dtype rows) 
   return precision;
 }
 
+// If there is an attribute "rows_shape", the rows are read in that shape.
+Buffer RowsOf(const Call& call) {
+  const Buffer given = call.Operand("rows");
+  const auto shape = call.Integers("rows_shape");
+  if (shape.empty()) return given;
+  const Buffer rows = {given.data, given.dtype, shape.data(), std::ssize(shape)};
+  Require(std::ranges::min(shape) >= 0 && rows.size() == given.size(), "a shape for the rows");
+  return rows;
+}
+
 Updated UpdatedOf(const Call& call, std::string_view name) {
   const Updated array = {.before = call.Operand(name), .after = call.Result(name)};
   Require(SameType(array.before, array.after), "a result like the operand of its name");
@@ -30,7 +41,7 @@ Updated UpdatedOf(const Call& call, std::string_view name) {
 
 GradientArgs::GradientArgs(const Call& call)
     : index(IndexArg::Padded(call, call.Integer("bound"))),
-      rows(call.Operand("rows")),
+      rows(RowsOf(call)),
       sources(call.OptionalOperand("sources")),
       scales(call.OptionalOperand("scales")),
       factor(call.OptionalOperand("factor")),

@@ -39,6 +39,11 @@ template <typename Base>
 class FrameCall : public Base {
  public:
   int64_t Integer(std::string_view name) const final { return Attribute<int64_t>(name); }
+  std::span<const int64_t> Integers(std::string_view name) const final {
+    if (!frame_.attributes.contains(name)) return {};
+    const auto numbers = Attribute<ffi::Span<const int64_t>>(name);
+    return {numbers.begin(), numbers.size()};
+  }
   bool HasText(std::string_view name) const final { return frame_.attributes.contains(name); }
   std::string_view Text(std::string_view name) const final {
     return Attribute<std::string_view>(name);

@@ -1,6 +1,7 @@
 #include "binding/host.h"
 
 #include "binding/frame.h"
+#include "host/memory.h"
 #include "host/projection.h"
 
 namespace jax_aclnn {
@@ -23,13 +24,28 @@ class XlaHostCall final : public FrameCall<HostCall>, Workers {
   mutable ffi::ThreadPool pool_;
 };
 
+void AdviseResults(const ffi::RemainingRets& results) {
+  int64_t all_bytes = 0;
+  std::optional<Buffer> largest;
+  for (size_t i = 0; i < results.size(); ++i) {
+    auto result = results.get<ffi::AnyBuffer>(i);
+    Require(result.has_value(), "results that are arrays");
+    const Buffer buffer = FromXla(**result);
+    all_bytes += buffer.bytes();
+    if (!largest || buffer.bytes() > largest->bytes()) largest = buffer;
+  }
+  if (all_bytes >= kHugePageThreshold) AdviseBlockAround(*largest, all_bytes);
+}
+
 // One binding serves every handler, and XLA gives it no way to pass one along.
 thread_local HostHandler current_handler = nullptr;
 
 ffi::Error RunCurrentHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
                              ffi::RemainingRets results, ffi::Dictionary attributes) {
-  return Catching(attributes,
-                  [&] { current_handler(XlaHostCall(pool, {operands, results, attributes})); });
+  return Catching(attributes, [&] {
+    AdviseResults(results);
+    current_handler(XlaHostCall(pool, {operands, results, attributes}));
+  });
 }
 
 }  // namespace

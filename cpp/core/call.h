@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -30,6 +31,8 @@ class Call {
   int64_t result_count() const { return lists_[kResults].count; }
 
   virtual int64_t Integer(std::string_view attribute) const = 0;
+  // This one is empty if the attribute is absent.
+  virtual std::span<const int64_t> Integers(std::string_view attribute) const = 0;
   virtual bool HasText(std::string_view attribute) const = 0;
   virtual std::string_view Text(std::string_view attribute) const = 0;
 

@@ -16,8 +16,8 @@ constexpr int64_t kPlacesPerKey = 4;
 // whether each has more keys, and in `numbered` the number of each key's id. Returns their count.
 // Nothing branches on whether an id is new, which would be mispredicted.
 template <typename Place, bool kHashes>
-int64_t NumberIds(const Segments& segments, int64_t places, uint64_t* firsts, uint64_t* numbered,
-                  bool* repeats) {
+int64_t NumberIn(const Segments& segments, int64_t places, uint64_t* firsts, uint64_t* numbered,
+                 bool* repeats) {
   const Keys keys = segments.keys;
   const Scratch<Place> storage(places);  // Each has an id's number plus one, or 0.
   Place* const table = storage.get();
@@ -30,7 +30,7 @@ int64_t NumberIds(const Segments& segments, int64_t places, uint64_t* firsts, ui
     uint64_t place = keys.id(i) - first_row;
     if constexpr (kHashes) place = place * 0x9e3779b97f4a7c15 >> hash_shift;
     const auto number_at = [&] {
-      return table[place] - 1 + (-int64_t{table[place] == 0} & (ids + 1));
+      return int64_t{table[place]} - 1 + (-int64_t{table[place] == 0} & (ids + 1));
     };
     int64_t number = number_at();
     while (kHashes && __builtin_expect((firsts[number] ^ key) >> keys.shift, false)) {
@@ -49,8 +49,8 @@ template <typename Place>
 int64_t NumberIds(const Segments& segments, uint64_t* firsts, uint64_t* numbered, bool* repeats) {
   const int64_t rows = segments.end_row - segments.first_row;
   const int64_t places = std::bit_ceil<uint64_t>(kPlacesPerKey * segments.keys.count + 2);
-  if (rows <= 2 * places) return NumberIds<Place, false>(segments, rows, firsts, numbered, repeats);
-  return NumberIds<Place, true>(segments, places, firsts, numbered, repeats);
+  if (rows <= 2 * places) return NumberIn<Place, false>(segments, rows, firsts, numbered, repeats);
+  return NumberIn<Place, true>(segments, places, firsts, numbered, repeats);
 }
 
 }  // namespace
@@ -61,9 +61,10 @@ Repeats::Repeats(const Segments& segments, bool all_repeat) : lists_(3 * segment
   uint64_t* const rest = shared + keys.count;
   const Scratch<bool> repeats(keys.count);
   const int64_t most_ids = std::min(keys.count, segments.end_row - segments.first_row);
-  const int64_t ids = most_ids <= UINT16_MAX
-                          ? NumberIds<uint16_t>(segments, own, rest, repeats.get())
-                          : NumberIds<int64_t>(segments, own, rest, repeats.get());
+  const auto number_ids = most_ids <= UINT16_MAX   ? NumberIds<uint16_t>
+                          : most_ids <= UINT32_MAX ? NumberIds<uint32_t>
+                                                   : NumberIds<int64_t>;
+  const int64_t ids = number_ids(segments, own, rest, repeats.get());
   // For each number: its place, shifted as an id is, and in the lowest bit whether it has one.
   const Scratch<uint64_t> places(ids);
   int64_t count = 0, listed = 0;

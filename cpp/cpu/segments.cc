@@ -18,8 +18,10 @@ namespace {
 
 // A task's keys, and the spare copy that a sort needs, stay in the second-level cache.
 constexpr int64_t kMostCachedKeys = 16 << 10;
-// A table with up to this many ids is one task, unless the threads need it divided.
-constexpr int64_t kMostUndividedKeys = 64 << 10;
+// A table with up to this many ids is one task, unless the threads need it divided. One task reads
+// the terms once and in order, where each of several would read most of them. Past this, the hash
+// table of its ids would leave the last-level cache.
+constexpr int64_t kMostUndividedKeys = 1 << 20;
 // A chunk has a count for every bin, which it takes this many ids to be worth.
 constexpr int64_t kFewestChunkIds = 4 << 10;
 constexpr int64_t kMostChunkIds = 1 << 30;  // Its counts have 32 bits.

@@ -2,9 +2,11 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <cstring>
@@ -19,8 +21,6 @@
 namespace jax_aclnn {
 namespace {
 
-// A smaller block need not contain a whole aligned 2 MiB page.
-constexpr int64_t kHugePageThreshold = 4 << 20;
 // With its inputs, a result this large overflows a usual last-level cache before it is next read.
 constexpr int64_t kStreamThreshold = 16 << 20;
 
@@ -46,6 +46,8 @@ void Fill(const Workers& workers, char* to, const char* from, int64_t bytes) {
 }
 
 #if defined(__linux__)
+using Clock = std::chrono::steady_clock;
+
 constexpr uintptr_t kHugePage = 2 << 20;
 
 // A file of /proc or /sys. If it cannot be opened, every read gives nothing.
@@ -106,6 +108,44 @@ std::vector<AddressRange> UnsharedParts(AddressRange range) {
   }
   return parts;
 }
+
+// glibc gives each large block a mapping of its own, which starts with two words: 0, and its size
+// plus 2. Returns the first such block that starts at one of `pages` and holds `inner`. Linux does
+// the reading, because another thread may unmap a page that is not ours at any time.
+std::optional<AddressRange> BlockAmong(const std::vector<uintptr_t>& pages, AddressRange inner) {
+  std::vector<std::array<size_t, 2>> headers(pages.size());
+  std::vector<iovec> from;
+  for (uintptr_t page : pages) from.push_back({reinterpret_cast<void*>(page), sizeof(headers[0])});
+  const iovec to{headers.data(), headers.size() * sizeof(headers[0])};
+  process_vm_readv(getpid(), &to, 1, from.data(), from.size(), 0);  // What it cannot read stays 0.
+  for (size_t i = 0; i < pages.size(); ++i) {
+    const size_t size = headers[i][1] - 2;
+    if (headers[i][0] == 0 && size % getpagesize() == 0 && size >= inner.end - pages[i] &&
+        msync(from[i].iov_base, size, MS_ASYNC) == 0) {  // This only asks if all of it is mapped.
+      return AddressRange{pages[i], pages[i] + size};
+    }
+  }
+  return std::nullopt;
+}
+
+// Looks for that header on the pages that are in memory, from `inner` down to `reach` bytes below.
+std::optional<AddressRange> FindBlock(AddressRange inner, uintptr_t reach) {
+  const uintptr_t page = getpagesize(), top = (inner.begin / page + 1) * page;
+  unsigned char present[512];
+  for (uintptr_t end = top, batch = sizeof(present); batch > 0 && top - end < reach;) {
+    if (mincore(reinterpret_cast<void*>(end - batch * page), batch * page, present) != 0) {
+      batch /= 2;  // It has passed the start of the mapping.
+      continue;
+    }
+    std::vector<uintptr_t> pages;
+    for (uintptr_t i = batch; i-- > 0;) {
+      end -= page;
+      if (present[i] & 1) pages.push_back(end);
+    }
+    if (const auto block = BlockAmong(pages, inner)) return block;
+  }
+  return std::nullopt;
+}
 #endif
 
 }  // namespace
@@ -122,12 +162,37 @@ void AdviseHugePages([[maybe_unused]] void* data, int64_t bytes) {
 #endif
 }
 
+// A result has the same place in its block on every call, so the last distance is tried first.
+// Under another allocator every search fails, and then searches get a hundredth of the time.
+void AdviseBlockAround([[maybe_unused]] const Buffer& result, [[maybe_unused]] int64_t all_bytes) {
+#if defined(__linux__)
+  constexpr uintptr_t kReach = 32;  // In multiples of `all_bytes`.
+  static struct {
+    std::atomic<uintptr_t> distance;
+    std::atomic<Clock::time_point> next_search;
+  } by_size[251];
+  const uintptr_t begin = reinterpret_cast<uintptr_t>(result.data), page = getpagesize();
+  const AddressRange inner{begin, begin + result.bytes()};
+  void* const middle = reinterpret_cast<void*>((begin + result.bytes() / 2) / page * page);
+  unsigned char present;
+  if (!huge_pages_enabled || mincore(middle, page, &present) != 0 || present & 1) return;
+  auto& known = by_size[all_bytes % std::size(by_size)];
+  auto block = BlockAmong({(begin - known.distance) / page * page}, inner);
+  if (const auto start = Clock::now(); !block && start >= known.next_search.load()) {
+    block = FindBlock(inner, kReach * all_bytes);
+    if (!block) known.next_search = start + 100 * (Clock::now() - start);
+  }
+  if (!block) return;
+  known.distance = begin - block->begin;
+  AdviseHugePages(reinterpret_cast<void*>(block->begin), block->end - block->begin);
+#endif
+}
+
 // An array that has been freed may have left its address to another, so each address is tried again
 // now and then. So is an array whose pages a child shared, since the child may have ended. A try is
 // quick if the pages are huge already, and the next one comes later if it was slow.
 void MoveToHugePages([[maybe_unused]] const Buffer& array) {
 #if defined(__linux__)
-  using Clock = std::chrono::steady_clock;
   constexpr int kCollapse = 25;  // MADV_COLLAPSE, from Linux 6.1 on. Older headers lack it.
   if (array.bytes() < kHugePageThreshold || !huge_pages_enabled) return;
   static auto& mutex = *new std::mutex;

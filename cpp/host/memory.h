@@ -10,11 +10,19 @@
 
 namespace jax_aclnn {
 
+// A smaller block need not contain a whole aligned 2 MiB page.
+constexpr int64_t kHugePageThreshold = 4 << 20;
+
 bool HugePagesEnabled();
 void EnableHugePages(bool enabled);
 
 // Call before first writing a block. Faulting in small pages can cost more than the kernel.
 void AdviseHugePages(void* data, int64_t bytes);
+
+// XLA takes all the temporaries of a program from malloc as one block, and past 32 MiB glibc maps
+// that anew on every call. If `result` is not yet in memory, this advises huge pages for its whole
+// block, and for nothing beside it. `all_bytes` counts all the results of its call.
+void AdviseBlockAround(const Buffer& result, int64_t all_bytes);
 
 // For a table or a state that lives on from step to step, and is read at random. Moves it to huge
 // pages, which takes up to a second for each GB the first time, and saves most page walks after.

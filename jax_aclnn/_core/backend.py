@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -16,13 +16,16 @@ TARGET_PREFIX = "jax_aclnn_"
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """A call of a handler. `cpp/args/` has the names of each one's operands and attributes."""
+    """A call of a handler. `cpp/args/` has the names of each one's operands and attributes.
+
+    An attribute is a text, an integer or a tuple of integers.
+    """
 
     handler: str
     op: str  # The public function, for errors.
     operands: Mapping[str, Array | Sequence[Array] | None]
     results: Sequence[Result]  # Each overwrites the operand that it replaces, if that is present.
-    attributes: Mapping[str, int | str] = dataclasses.field(default_factory=dict)
+    attributes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     fusible: bool = False  # XLA does this as well by itself, and can then fuse it.
 
     @property
@@ -54,7 +57,7 @@ class Call:
             "results": " ".join(result.name for result in self.results),
         }
         attributes = {
-            key: value if isinstance(value, str) else np.int64(value)
+            key: value if isinstance(value, str) else np.array(value, "int64")[()]
             for key, value in {**self.attributes, **texts}.items()
         }
         call = jax.ffi.ffi_call(

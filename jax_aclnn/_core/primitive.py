@@ -70,7 +70,7 @@ class Params(Record):
     op: str  # The public function to name in errors.
     backend: Backend
 
-    def attributes(self) -> dict[str, int | str]:
+    def attributes(self) -> dict[str, Any]:
         """What a handler is told of them."""
         return {}
 

@@ -254,7 +254,7 @@ class FeaturesBackward(OnFeatures):
             sources = [(first, 1) for first in itertools.accumulate(counts, initial=0)]
         else:
             rows, sources = (
-                x.pooled[0].reshape(-1, table.shape[1]),
+                x.pooled[0],
                 [(i, len(given)) for i in range(len(given))],
             )
         order = sorted(range(len(given)), key=lambda i: p.slots[i].first_row)

@@ -6,8 +6,9 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +17,13 @@ from jax import Array, lax
 
 from jax_aclnn._backends import current_backend
 from jax_aclnn._core.arrays import (
+    mesh_of,
     positions_along,
     replicated,
     whole_along,
     with_trailing_axes,
 )
+from jax_aclnn._core.backend import Call
 from jax_aclnn._core.bounds import in_range
 from jax_aclnn._core.dtypes import FLOATS, HALVES, widened
 from jax_aclnn._core.partition import INDEXED, Labels, Plan, Result, Signature, labels
@@ -38,6 +41,7 @@ from jax_aclnn._core.workarounds import may_live_on, widen
 from jax_aclnn._ops.embedding_primitives import RowParams, embedding_p, index_add_p, index_copy_p
 from jax_aclnn._ops.indexed import Read, Write
 from jax_aclnn._ops.portable import first_positions, zero_unless
+from jax_aclnn._sparse import shortcuts
 
 
 @jax.tree_util.register_dataclass
@@ -78,6 +82,31 @@ class Terms(Operands):
     def gathered(self) -> "Terms":
         """The same terms, replicated on every device of an explicit mesh."""
         return jax.tree.map(lambda x: replicated(x, min(x.ndim, 1)), self)
+
+
+class _Reshaped(NamedTuple):
+    """A note on rows: the cotangent that they are a reshape of."""
+
+    cotangent: Array
+
+
+def as_rows(cotangent: Array, row_shape: tuple[int, ...]) -> Array:
+    """The cotangent of a lookup, as the rows of its terms.
+
+    XLA would fuse this reshape with whatever makes the cotangent, and could then not do that in
+    place. So the CPU's kernels get the cotangent itself, which can halve a step's temporaries.
+    """
+    leading = cotangent.shape[: cotangent.ndim - len(row_shape)]
+    is_joined = cotangent.shape[len(leading) :] != row_shape  # Several rows lie side by side.
+    rows = cotangent.reshape(-1 if is_joined else math.prod(leading), *row_shape)
+    if rows.shape != cotangent.shape and mesh_of([rows]).empty:
+        shortcuts.remember(rows, _Reshaped(cotangent))
+    return rows
+
+
+def unreshaped(rows: Array) -> Array:
+    note = shortcuts.recall(rows, _Reshaped)
+    return note.cotangent if note else rows
 
 
 def joined(lists: Sequence[Terms]) -> Terms:
@@ -134,6 +163,7 @@ class TermParams(Params):
     dtype: np.dtype  # That of the gradient. Each merged row is rounded to it.
     axis: int = 0
     lasting: tuple[str, ...] = ()  # The operands that are worth moving to huge pages.
+    made_as: tuple[int, ...] = ()  # The shape that the rows had before `as_rows`, if any.
 
     def attributes(self) -> dict[str, int | str]:
         texts = {"precision": precision_of(self.dtype), "lasting": " ".join(self.lasting)}
@@ -194,7 +224,20 @@ class OnTerms(Primitive[T, P]):
     """A primitive on `Terms`. It has a fused kernel, and differentiates its portable form."""
 
     def __call__(self, x: T, p: P) -> Results:
-        return super().__call__(x, p) if x.rows.dtype in FLOATS else self.portable(x, p)
+        if x.rows.dtype not in FLOATS:
+            return self.portable(x, p)
+        source = unreshaped(x.rows)
+        return super().__call__(x, p.but(made_as=() if source is x.rows else source.shape))
+
+    def call(self, x: T, p: P) -> Call:
+        call = super().call(x, p)
+        if not p.made_as:
+            return call
+        return dataclasses.replace(
+            call,
+            operands={**call.operands, "rows": x.rows.reshape(p.made_as)},  # XLA cancels the two.
+            attributes={**call.attributes, "rows_shape": x.rows.shape},
+        )
 
     def jvp(self, x: T, dx: Tangents, p: P) -> tuple[Results, Results]:
         def of_moving(moving: dict[str, Array]) -> Results:
@@ -211,6 +254,8 @@ class OnTerms(Primitive[T, P]):
         lists = {name: x.by_name()[name] for name in _LISTS}
         whole = jax.tree.map(lambda each: site.whole_along(each, p.axis), lists)
         p = p.but(lasting=tuple(name for name, value in site.values.items() if may_live_on(value)))
+        if site.backend.name != "cpu" or site.explicit_axes:
+            p = p.but(made_as=())
         return super().lower(site, x.but(**whole, tables=x.tables if site.one_device else None), p)
 
 

@@ -69,6 +69,10 @@ class Run final : public HostCall {
   int64_t Integer(std::string_view name) const override {
     return example_.integers.at(std::string(name));
   }
+  std::span<const int64_t> Integers(std::string_view name) const override {
+    const auto found = example_.lists.find(std::string(name));
+    return found == example_.lists.end() ? std::span<const int64_t>() : found->second;
+  }
   bool HasText(std::string_view name) const override {
     return example_.texts.contains(std::string(name));
   }

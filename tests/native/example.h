@@ -30,6 +30,7 @@ struct Example {
   HostHandler handler = nullptr;
   Buffers operands;
   std::map<std::string, int64_t> integers;
+  std::map<std::string, std::vector<int64_t>> lists;
   std::map<std::string, std::string> texts;
   std::map<std::string, std::string>
       in_place;  // Results, and the operands whose memory they may be.

@@ -1,7 +1,9 @@
 """Memory that leaks, that runs out, or that a forked child shares."""
 
 import gc
+import mmap
 import os
+import platform
 import re
 import resource
 import sys
@@ -15,6 +17,7 @@ import pytest
 
 import jax_aclnn as ja
 from helpers import BFLOAT16, RUN_TIME_ERRORS, W, assert_equal, f32, refused
+from jax_aclnn._backends.extension import native
 from processes import call_in_new_process, linux_only
 from runtime.workloads import Workload
 
@@ -139,3 +142,52 @@ def test_a_table_stays_shared_with_a_child_and_gets_huge_pages_after_it():
     unshared, huge = map(int, call_in_new_process(print_memory_of_training_beside_a_child).split())
     assert unshared < 32 << 20  # The table has 64 MiB.
     assert huge >= 32 << 20 or not can_collapse_pages()
+
+
+def advised_bytes():
+    """How much memory has been advised to take huge pages."""
+    mappings = re.findall(
+        r"\nSize:\s*(\d+).*?VmFlags:(.*?)\n", Path("/proc/self/smaps").read_text(), re.DOTALL
+    )
+    return 1024 * sum(int(size) for size, flags in mappings if " hg" in flags)
+
+
+def print_advised_temporaries():
+    """For each case, the bytes that are advised during a call over those of its temporaries."""
+    names = [str(number) for number in range(16)]
+    tables = ja.TableSet({"t": ja.Table(4, 256)}, dict.fromkeys(names, ja.Feature("t")))
+    params, seen = tables.init(jax.random.key(0)), []
+
+    def look(_):
+        seen.append(advised_bytes())
+        return np.float32(1)
+
+    def program(read, ids):
+        rows = jax.tree.leaves(read(ids))
+        squares = [each @ jnp.ones((256, 256)) for each in rows]
+        one = jax.pure_callback(look, jnp.float32(0), sum(each[0, 0] for each in squares))
+        return sum((one * a * b).sum() for a, b in zip(rows, squares, strict=True))
+
+    def one_large(ids):
+        return ja.embedding(*params.values(), ids.ravel())
+
+    def many_small(ids):
+        return tables.lookup(params, dict(zip(names, ids, strict=True)))
+
+    ids, neighbours = jnp.zeros((16, 2048), "int32"), []
+    for read, enabled in (one_large, True), (many_small, True), (one_large, False):
+        native.set_huge_pages(enabled)
+        compiled = jax.jit(program, static_argnums=0).lower(read, ids).compile()
+        # The next block is mapped beside this, and Linux then makes one mapping of the two.
+        neighbours.append(mmap.mmap(-1, 256 << 20, mmap.MAP_PRIVATE))
+        before = advised_bytes()
+        compiled(ids).block_until_ready()
+        print(round((seen[-1] - before) / compiled.memory_analysis().temp_size_in_bytes, 1))
+
+
+@pytest.mark.skipif(
+    platform.libc_ver()[0] != "glibc" or not can_collapse_pages(),
+    reason="needs glibc and huge pages",
+)
+def test_all_the_temporaries_of_a_program_get_huge_pages_and_nothing_else_does():
+    assert list(map(float, call_in_new_process(print_advised_temporaries).split())) == [1, 1, 0]

@@ -137,3 +137,23 @@ def test_only_the_xla_back_end_makes_a_step_without_kernels(name):
     assert kernel_calls(step.lower(*args).as_text())
     with ja.backend("xla"):
         assert "custom_call" not in step.lower(*args).as_text()
+
+
+@pytest.mark.parametrize("joined", [False, True])
+def test_a_cotangent_takes_the_place_of_the_rows_that_were_read(joined):
+    tables = ja.TableSet({"t": ja.Table(100, 64)}, dict.fromkeys("ab", ja.Feature("t", "sum")))
+    opt, key, goal = ja.optim.adagrad(0.1), tables.key_of("t"), shaped(4096, 2, 64)
+
+    def loss(table, ids, goal):
+        if joined:
+            rows = tables.concat({key: table}, {"a": ids[:, 0], "b": ids[:, 1]}, ["a", "b"])
+            return ((rows - goal.reshape(rows.shape)) ** 2).sum()
+        return ((ja.embedding(table, ids) - goal) ** 2).sum()
+
+    def step(table, state, *batch):
+        updates, state = opt.update(ja.sparse.grad(loss)(table, *batch), state, table)
+        return ja.optim.apply_updates(table, updates), state
+
+    table, ids = shaped(100, 64), shaped(4096, 2, dtype=np.int32)
+    program = compiled(step, table, jax.eval_shape(opt.init, table), ids, goal)
+    assert temporary_bytes(program) < 1.5 * goal.size * 4

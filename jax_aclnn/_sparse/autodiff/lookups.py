@@ -17,7 +17,7 @@ from jax_aclnn._ops.feature_primitives import features_backward_p
 from jax_aclnn._sparse.autodiff.jaxprs import type_of_result
 from jax_aclnn._sparse.autodiff.values import Value
 from jax_aclnn._sparse.structure import Layout
-from jax_aclnn._sparse.terms import Terms
+from jax_aclnn._sparse.terms import Terms, as_rows
 
 
 def transposes_a_lookup(eqn: JaxprEqn) -> bool:
@@ -41,14 +41,14 @@ def terms_of_lookup(eqn: JaxprEqn, operands: list[Value]) -> Terms:
     table = type_of_result(eqn)
     values = [table, *(jnp.asarray(x.dense()) for x in operands[1:])]
     if eqn.primitive is features_backward_p.primitive:
-        return Terms(**features_backward_p.terms(*features_backward_p.read(eqn, values)))
+        named = features_backward_p.terms(*features_backward_p.read(eqn, values))
+        return Terms(**named | {"rows": as_rows(named["rows"], table.shape[1:])})
     extract = _from_rows if eqn.primitive is index_add_p.primitive else _from_bags
     with mesh_in_context(table.sharding.mesh):
         terms, layout = extract(eqn, values), Layout.of(table)
-        leading = terms.rows.shape[: terms.rows.ndim - table.ndim + 1]
         return Terms(
             layout.padded(terms.ids).ravel(),
-            terms.rows.reshape(math.prod(leading), *table.shape[1:]),
+            as_rows(terms.rows, table.shape[1:]),
             None if terms.sources is None else terms.sources.astype(layout.id_dtype).ravel(),
             None if terms.scales is None else terms.scales.ravel(),
         )

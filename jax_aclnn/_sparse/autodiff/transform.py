@@ -23,7 +23,7 @@ from jax_aclnn._sparse.autodiff.casts import casting_rows
 from jax_aclnn._sparse.autodiff.values import Value
 from jax_aclnn._sparse.row_grad import from_terms
 from jax_aclnn._sparse.structure import Layout
-from jax_aclnn._sparse.terms import Terms
+from jax_aclnn._sparse.terms import Terms, unreshaped
 from jax_aclnn._tables.reading import is_array_of_a_set
 
 
@@ -223,7 +223,7 @@ def _in_order(grads: list[Array | Terms], outputs: Any) -> list[Array | Terms]:
     XLA must then finish those reads before an update, so it need not copy a donated table.
     """
     reads = [
-        x
+        unreshaped(x)
         for x in jax.tree.leaves((outputs, grads))
         if isinstance(x, jax.core.Tracer) and x.dtype in VALUES
     ]
