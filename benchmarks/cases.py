@@ -16,21 +16,19 @@ Builder = Callable[..., Workload]
 M = 1_000_000
 
 
-def timed(build: Builder, *args: Any, **options: Any) -> Case:
+def timed(build: Builder, *args: Any, temporaries: bool = False, **options: Any) -> Case:
     def case(method: Method) -> Row:
         with jax.enable_x64(options.get("id_dtype") == "int64"):
-            return measure.speed(contest(build(*args, **options)), method)
+            work = build(*args, **options)
+            row = measure.speed(contest(work), method)
+            return row | {"temporary_bytes": measure.temporary_bytes(work)} if temporaries else row
 
     return case
 
 
 def timed_passes(backward: bool, build: Builder, *args: Any, temporaries: bool = False) -> Case:
-    def case(method: Method) -> Row:
-        work = with_backward(build(*args)) if backward else build(*args)
-        row = measure.speed(contest(work), method)
-        return row | {"temporary_bytes": measure.temporary_bytes(work)} if temporaries else row
-
-    return case
+    passes = (lambda *args: with_backward(build(*args))) if backward else build
+    return timed(passes, *args, temporaries=temporaries)
 
 
 def small_call(build: Callable[[], Workload], jit: bool) -> Case:

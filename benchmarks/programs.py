@@ -88,3 +88,59 @@ def attention(batch: int, length: int, width: int, heads: int) -> Workload:
         program(lambda qkv: ja.split(qkv, width, -1)),
         {"split": program(lambda qkv: jnp.split(qkv, 3, -1))},
     )
+
+
+def _both(program: Callable[[Any], Any], ours: Any, plain: Any, *args: Array) -> Workload:
+    return Workload(args, program(ours), {"plain": program(plain)})
+
+
+def _plain_lerp(start: Array, end: Array, weight: Any) -> Array:
+    return start + weight * (end - start)
+
+
+def lerp_gate(*shape: int) -> Workload:
+    def program(lerp: Callable[..., Array]) -> Callable[..., Array]:
+        return lambda old, new: lerp(old, jnp.tanh(new), jax.nn.sigmoid(old))
+
+    return _both(program, ja.lerp, _plain_lerp, inputs.values(shape), inputs.values(shape, seed=1))
+
+
+def lerp_and_sum(*shape: int) -> Workload:
+    def program(lerp: Callable[..., Array]) -> Callable[..., Array]:
+        return lambda old, new: jnp.tanh(lerp(old, new, 0.3)).sum(-1)
+
+    return _both(program, ja.lerp, _plain_lerp, inputs.values(shape), inputs.values(shape, seed=1))
+
+
+def split_gate(batch: int, width: int) -> Workload:
+    def program(halves: Callable[[Array], Any]) -> Callable[..., Array]:
+        def gate(x: Array) -> Array:
+            value, control = halves(x)
+            return value * jax.nn.silu(control)
+
+        return gate
+
+    forms = (lambda x: ja.split(x, width // 2, 1)), (lambda x: jnp.split(x, 2, 1))
+    return _both(program, *forms, inputs.values((batch, width)))
+
+
+def mapped_mean(rows: int, width: int, batch: int, length: int) -> Workload:
+    def program(lookup: Callable[..., Array]) -> Callable[..., Array]:
+        return jax.vmap(lambda table, ids: lookup(table, ids).mean(0), (None, 0))
+
+    args = inputs.values((rows, width)), inputs.ids((batch, length), rows)
+    return _both(program, ja.embedding, lambda table, ids: table[ids], *args)
+
+
+def segment_sum(segments: int, width: int, count: int) -> Workload:
+    args = inputs.values((count, width)), inputs.ids((count,), segments)
+    forms = ja.segment_reduce, jax.ops.segment_sum
+    return _both(lambda total: lambda data, ids: total(data, ids, segments), *forms, *args)
+
+
+def messages(nodes: int, width: int, edges: int) -> Workload:
+    return Workload(
+        (inputs.values((nodes, width)), *inputs.ids((2, edges), nodes)),
+        lambda x, senders, receivers: ja.aggregate(x, senders, receivers, nodes),
+        {"plain": lambda x, senders, receivers: jax.ops.segment_sum(x[senders], receivers, nodes)},
+    )

@@ -10,9 +10,12 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
+
 from . import (
     columns,
     gpu,
+    gradients,
     graph,
     host,
     indexing,
@@ -166,7 +169,44 @@ OVERHEAD = {
     for name, build in _SMALL_CALLS.items()
 }
 
-PROGRAMS = {
+
+def program_cases(rows: int, width: int, count: int, side: int) -> dict[str, Case]:
+    """Small programs around one op. Most were chosen because a custom call could lose there."""
+    table, nodes = (rows, width), rows // 5
+    cases = {
+        "gradient of 8 lookups": timed(gradients.many_reads, *table, 8, 32, temporaries=True),
+        **{
+            f"gradient of {read} in a scan": timed(
+                gradients.in_a_scan, read, *table, 50, 32, temporaries=True
+            )
+            for read in gradients.READS
+        },
+        "gradient of a tied table": timed(gradients.tied, *table, 32),
+        "single unchecked lookups in a scan": timed(gradients.tiny_scan, *table, 1000),
+        "mapped lookup and mean": timed(programs.mapped_mean, *table, count // 25, 16),
+        "per-example gradients": timed(gradients.per_example, rows // 10, width, 32, 16),
+        "gradient of a hierarchical model": timed(gradients.hierarchical, rows // 20, count),
+        "forces between pairs": timed(gradients.forces, rows // 10, count),
+        "lerp as a gate": timed(programs.lerp_gate, 2 * side, side),
+        "lerp before a sum": timed(programs.lerp_and_sum, 2 * side, side),
+        "split before a gate": timed(programs.split_gate, 2 * side, side),
+        "segment sum": timed(programs.segment_sum, nodes, width // 2, count),
+    }
+    for narrow in (1, width // 8):
+        cases[f"aggregate of width {narrow}"] = timed(programs.messages, nodes, narrow, count)
+        cases[f"gradient of bags of width {narrow}"] = timed(
+            gradients.narrow_bags, nodes, narrow, count // 8, 8
+        )
+    return cases
+
+
+LAYERS = {
+    **{
+        f"gradient of 8 lookups, each in a {wrap.__name__}": timed(
+            gradients.many_reads, 100_000, 64, 8, 256, wrap, temporaries=True
+        )
+        for wrap in (jax.jit, jax.checkpoint)
+    },
     "lookup and MLP with gradient, 100,000 x 32": timed(
         programs.lookup_and_mlp, 100_000, 32, 1024, 8, 128
     ),
@@ -456,7 +496,9 @@ SUITES = {
     "sweep": Suite(SWEEP, turn_seconds=0.008),
     # These two look for differences of a few percent.
     "overhead": Suite(OVERHEAD, turn_seconds=0.005, rounds=21),
-    "programs": Suite(PROGRAMS, turn_seconds=0.03, rounds=21),
+    "layers": Suite(LAYERS, turn_seconds=0.03, rounds=21),
+    "programs": Suite(program_cases(100_000, 64, 200_000, 1024), rounds=9),
+    "other-programs": Suite(program_cases(400_000, 24, 30_000, 300), rounds=9),
     "safety": Suite(safety.CASES, turn_seconds=0.03, rounds=21),
     "scaling": Suite(SCALING),
     # With a fixed, low threshold, glibc maps each large block afresh and unmaps it once freed.

@@ -18,6 +18,7 @@ from helpers import assert_equal, i32
 from jax_aclnn._backends import BACKENDS
 from jax_aclnn._core import workarounds
 from jax_aclnn._core.divergence import Flow, enclosing_control_flow
+from jax_aclnn._ops.embedding_primitives import embedding_p
 
 ROWS = 1 << 16
 # A trick that only this JAX needs can go when the package stops supporting it.
@@ -46,6 +47,29 @@ def test_order_after_works():
 )
 def test_order_after_is_needed(order):
     assert copies_the_table(order) == IS_OLDEST_JAX
+
+
+def builds_a_table_for_each_read():
+    def loss(table, ids):
+        return sum(jnp.tanh(ja.embedding(table, own)).sum() for own in ids)
+
+    types = jax.ShapeDtypeStruct((ROWS, 4), "float32"), jax.ShapeDtypeStruct((3, 8), "int32")
+    with ja.backend("cpu"):
+        compiled = jax.jit(jax.grad(loss)).lower(*types).compile()
+    return compiled.memory_analysis().temp_size_in_bytes >= ROWS
+
+
+def test_accumulate_works():
+    assert not builds_a_table_for_each_read()
+
+
+def test_accumulate_is_needed_only_for_speed(monkeypatch):
+    from jax._src.interpreters.ad import fancy_transposes  # noqa: TID251
+
+    monkeypatch.delitem(fancy_transposes, embedding_p.primitive)
+    assert builds_a_table_for_each_read()
+    gradient = jax.grad(lambda table: (ja.embedding(table, [0]) + ja.embedding(table, [0])).sum())
+    assert gradient(jnp.ones(2)).tolist() == [2, 0]
 
 
 def while_lowering(observe, flow, check_vma=True):

@@ -43,7 +43,7 @@ BagArgs::BagArgs(const Call& call, const Buffer& table, const Buffer& pooled, in
       axis(AxisOf(call, table)),
       groups(table.Count(0, axis)),
       bound(table.dims[axis]),
-      width(table.dims[table.rank - 1]),
+      width(table.Count(axis + 1, table.rank)),
       padding(call.Integer("padding")),
       index(IndexArg::Of(call, bound, axis)),
       offsets(call.OptionalOperand("offsets")) {
@@ -51,7 +51,7 @@ BagArgs::BagArgs(const Call& call, const Buffer& table, const Buffer& pooled, in
   const int64_t list_axes = ids.rank - 1;
   Require(bits ? table.dtype == Dtype::kUint8 && width > bits : IsFloat(table.dtype),
           "a matrix of floats, or of quantized rows, for each group");
-  Require(table.rank == axis + 2, "a matrix of floats for each group");
+  Require(table.rank <= axis + 2, "a matrix of floats, or one column, for each group");
   const int64_t values =
       bits ? (width - bits) * 8 / bits : width;  // The factors take `bits` bytes.
   Require(list_axes >= axis && SameAxes(ids, 0, table, 0, axis), "lists of ids for each group");

@@ -6,7 +6,8 @@ from contextlib import AbstractContextManager
 import jax
 
 from jax_aclnn._backends.ascend import Ascend
-from jax_aclnn._backends.cpu import CPU_UNLESS_FUSIBLE, Cpu
+from jax_aclnn._backends.choice import CPU_WHERE_FASTER
+from jax_aclnn._backends.cpu import Cpu
 from jax_aclnn._backends.cuda import CUDA
 from jax_aclnn._backends.xla import XLA, XLA_CHECKED
 from jax_aclnn._core.backend import Backend, Target
@@ -21,7 +22,7 @@ class _Auto(Backend):
     def on(self, target: Target) -> Backend:
         # An export for a GPU stays portable.
         wants_cuda = _AUTO_PICKS_CUDA and target.platform == CUDA.platform and not target.exported
-        return CUDA if wants_cuda and not CUDA.obstacle() else CPU_UNLESS_FUSIBLE.on(target)
+        return CUDA if wants_cuda and not CUDA.obstacle() else CPU_WHERE_FASTER.on(target)
 
 
 BACKENDS = {each.name: each for each in (_Auto(), Cpu(), XLA, XLA_CHECKED, CUDA, Ascend())}

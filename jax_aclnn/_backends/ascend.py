@@ -8,7 +8,8 @@ import warnings
 import numpy as np
 from jax import Array
 
-from jax_aclnn._backends.cpu import CPU_UNLESS_FUSIBLE, has_kernel
+from jax_aclnn._backends.choice import CPU_WHERE_FASTER
+from jax_aclnn._backends.cpu import has_kernel
 from jax_aclnn._backends.extension import native
 from jax_aclnn._backends.xla import XlaChecked
 from jax_aclnn._core.backend import Backend, Call, Target
@@ -63,7 +64,7 @@ class Ascend(_OffPlatform):
             return call.emit(call.handler)
         if obstacle := _obstacle(call):
             _warn_once(call.op, _dtype_of(call), "the CPU kernel", obstacle)
-            return CPU_UNLESS_FUSIBLE.run(call)
+            return CPU_WHERE_FASTER.run(call)
         return call.emit(call.handler + _SUFFIX)
 
     def describe(self) -> dict[str, object]:

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from jax_aclnn._backends.extension import HANDLERS, native
-from jax_aclnn._backends.xla import XLA, XLA_CHECKED
+from jax_aclnn._backends.xla import XLA_CHECKED
 from jax_aclnn._core.backend import Backend, Call, Target
 from jax_aclnn._core.dtypes import HALVES
 from jax_aclnn._core.partition import Result
@@ -36,17 +36,6 @@ class Cpu(Backend):
             "simd_available": native.simd_levels(),
             "huge_pages": native.huge_pages(),
         }
-
-
-class _CpuUnlessFusible(Cpu):
-    def on(self, target: Target) -> Backend:
-        return XLA if target.symbolic else super().on(target)
-
-    def supports(self, call: Call) -> bool:
-        return super().supports(call) and not call.fusible
-
-
-CPU_UNLESS_FUSIBLE = _CpuUnlessFusible()
 
 
 def has_kernel(call: Call) -> bool:

@@ -29,6 +29,17 @@ def staged(*static_argnums: int, **options: Any) -> Callable[[Callable[..., Any]
     return lambda body: jax.jit(body, static_argnums=static_argnums, inline=_INLINE, **options)
 
 
+def staged_read(*static_argnums: int) -> Callable[[Callable[..., Any]], Any]:
+    """`staged`, unless its first argument is traced: a `jit` would hide that table's running sum
+    of gradients from `workarounds.accumulate`."""
+
+    def decorate(body: Callable[..., Any]) -> Callable[..., Any]:
+        jitted = staged(*static_argnums)(body)
+        return lambda *args: (body if isinstance(args[0], jax.core.Tracer) else jitted)(*args)
+
+    return decorate
+
+
 def as_int(op: str, name: str, value: Any) -> int:
     try:
         return operator.index(value)

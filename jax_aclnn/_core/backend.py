@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -26,7 +26,6 @@ class Call:
     operands: Mapping[str, Array | Sequence[Array] | None]
     results: Sequence[Result]  # Each overwrites the operand that it replaces, if that is present.
     attributes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    fusible: bool = False  # XLA does this as well by itself, and can then fuse it.
 
     @property
     def can_raise(self) -> bool:
@@ -72,6 +71,17 @@ class Call:
         return list(call(*vary_alike([x for _, x in self.present()]), **attributes))
 
 
+class Work(NamedTuple):
+    """A call that XLA could compute instead of a kernel, as the choice between the two sees it."""
+
+    kind: Literal["stream", "copy", "read", "add", "pool"]
+    moved: int  # The bytes that it streams through, or reads or adds by id.
+    width: int  # How many elements lie together, as in a row.
+    filled: int = 0  # The bytes of the zeros or the copy that it adds to.
+    # Whether XLA keeps the values that the manual promises. If not, it may reorder a sum.
+    is_exact: bool = True
+
+
 @dataclasses.dataclass(frozen=True)
 class Target:
     """What a program is being lowered for."""
@@ -80,6 +90,7 @@ class Target:
     exported: bool  # By jax.export, which refuses custom calls unless it is told to allow them.
     symbolic: bool  # The operands have symbolic sizes, as only an export can.
     runs_here: bool  # This process can run it, so it may hold a callback.
+    op: str  # The public function that the call comes from.
 
 
 class Backend:
@@ -109,6 +120,10 @@ class Backend:
 
     def supports(self, call: Call) -> bool:
         return False
+
+    def faster_for(self, call: Call, work: Work) -> "Backend | None":
+        """For a call that it supports: a back end on which the portable form would be faster."""
+        return None
 
     def run(self, call: Call) -> list[Array]:
         """The results of a call that it supports."""

@@ -20,8 +20,7 @@ if TYPE_CHECKING:
 def lower(op: "Primitive[X, P]", site: Site, x: "X", p: "P") -> "Results":
     """Checks ids in the one way that the site allows, and goes on to `shard`."""
     if site.backend.checks(asked_to_raise=op.ignoring(p) != p):
-        is_whole = site.one_device and not site.explicit_axes
-        if is_whole and not site.backend.waits_to_raise and site.supports(op.call(x, p)):
+        if site.is_whole and not site.backend.waits_to_raise and site.supports(op.call(x, p)):
             return dispatch(site, op, x, p)  # The kernel checks each id as it reads it.
         result = shard(op, site, op.checked(x, p), op.ignoring(p))
         if not site.backend.marks:
@@ -46,12 +45,15 @@ def shard(op: "Primitive[X, P]", site: Site, x: "X", p: "P") -> "Results":
 
 
 def dispatch(site: Site, op: "Primitive[X, P]", x: "X", p: "P") -> "Results":
-    """Calls the back end's handler if it has one, and else takes the portable form."""
+    """Calls the back end's handler if it has one that gains, and else takes the portable form."""
     call = op.call(x, p)
-    if site.supports(call):
-        return _as_results(op, site.run(call))
-    site.backend.note_portable(call)
-    return op.portable(x, p.but(backend=site.backend))
+    if not site.supports(call):
+        site.backend.note_portable(call)
+        return op.portable(x, p.but(backend=site.backend))
+    if (work := op.work(x, p)) and (faster := site.backend.faster_for(call, work)):
+        checked = op.checked(x, p) if call.can_raise else x
+        return op.portable(checked, op.ignoring(p).but(backend=faster))
+    return _as_results(op, site.run(call))
 
 
 def _as_results(op: "Primitive[X, P]", results: list[Array]) -> "Results":
@@ -66,7 +68,7 @@ def rule(
     platforms = ctx.platforms or ctx.module_context.platforms
     exported = ctx.module_context.lowering_parameters.for_export
     runs_here = not exported and ctx.module_context.get_backend(optional=True) is not None
-    targets = {name: Target(name, exported, symbolic, runs_here) for name in platforms}
+    targets = {name: Target(name, exported, symbolic, runs_here, params.op) for name in platforms}
     backends = {name: params.backend.on(target) for name, target in targets.items()}
 
     def on(backend: Backend, *arrays: Array) -> list[Array]:

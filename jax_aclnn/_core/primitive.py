@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import jax
@@ -14,7 +14,7 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from jax_aclnn._core import lowering
 from jax_aclnn._core.arrays import mesh_in_context, mesh_of, shard_as, vary_alike
-from jax_aclnn._core.backend import TARGET_PREFIX, Backend, Call
+from jax_aclnn._core.backend import TARGET_PREFIX, Backend, Call, Work
 from jax_aclnn._core.partition import INDEXED, Plan, Signature, result_types
 from jax_aclnn._core.site import Site
 
@@ -63,6 +63,11 @@ class Operands(Record):
         return grouped
 
 
+# The `op` of a call that `ja.accelerate` has put in place of JAX's own. It promises no more than
+# JAX does, so XLA may always compute it.
+STAND_IN = "accelerate"
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Params(Record):
     """Derivatives inherit these two, so they name the same op and run on the same back end."""
@@ -73,14 +78,6 @@ class Params(Record):
     def attributes(self) -> dict[str, Any]:
         """What a handler is told of them."""
         return {}
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class StreamingParams(Params):
-    """Of an op that XLA could fuse with its neighbours, which a custom call prevents."""
-
-    # A derivative adds arithmetic around the op, and fusing with that saves passes over memory.
-    differentiated: bool = False
 
 
 X = TypeVar("X", bound=Operands)
@@ -162,14 +159,21 @@ class Primitive(Generic[X, P]):
         """The call of its handler."""
         return Call(self.name, p.op, x.by_name(), self.signature(x, p).results, p.attributes())
 
+    def work(self, x: X, p: P) -> Work | None:
+        """What the call costs, or None if its kernel always beats its portable form."""
+        return None
+
     # How it transforms.
 
     def jvp(self, x: X, dx: Tangents, p: P) -> tuple[Results, Results]:
         """The result and its tangent. None stands for a tangent of zero."""
         raise NotImplementedError
 
-    def transpose(self, cotangent: Results, x: X, linear: Collection[str], p: P) -> Tangents:
-        """The cotangents of the `linear` operands."""
+    def transpose(self, cotangent: Results, x: X, linear: Tangents, p: P) -> Tangents:
+        """The cotangents of the operands that `linear` names.
+
+        It maps each to None, or with `workarounds.accumulate` to a running sum to add it to.
+        """
         raise NotImplementedError
 
     def batch(self, batch: Batch[X], x: X, p: P) -> tuple[Results, int | None]:
@@ -236,17 +240,20 @@ class Primitive(Generic[X, P]):
             return list(result), list(map(typed, result, tangent))
         return result, typed(result, tangent)
 
-    def _transpose(self, cotangent: Any, *inputs: Any, names: Names, params: P) -> Any:
+    def _transpose(
+        self, cotangent: Any, *inputs: Any, names: Names, params: P, totals: Sequence[Any] = ()
+    ) -> Any:
         cotangents = cotangent if self.multiple_results else [cotangent]
         if all(type(part) is ad.Zero for part in cotangents):
             return [None] * len(inputs)
         is_linear = list(map(ad.is_undefined_primal, inputs))
         typed = [x.aval if linear else x for x, linear in zip(inputs, is_linear, strict=True)]
         cotangents = list(map(ad.instantiate_zeros, cotangents))
+        sums = self.operands.group(names, totals or [None] * len(names))
         found = self.transpose(
             cotangents if self.multiple_results else cotangents[0],
             self.operands.unflatten(names, typed),
-            {name for name, linear in zip(names, is_linear, strict=True) if linear},
+            {name: sums[name] for name, linear in zip(names, is_linear, strict=True) if linear},
             params,
         )
         queues = {name: iter(jax.tree.leaves(value)) for name, value in found.items()}

@@ -47,6 +47,11 @@ class Site:
     def one_device(self) -> bool:
         return not (self.automatic or self.manual_axes)
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether one call does all of the work, with no mesh to divide it."""
+        return self.one_device and not self.explicit_axes
+
     def on_shard(self) -> "Site":
         """This site, inside a shard_map over its explicit axes."""
         shared = [name for name, size in self.mesh.shape.items() if size > 1]

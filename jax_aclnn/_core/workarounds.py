@@ -3,6 +3,7 @@
 Each has a test in `tests/test_workarounds.py` that fails when it stops working, or is not needed.
 """
 
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable, Collection
@@ -15,12 +16,57 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Jaxpr, JaxprEqn
 from jax.extend.mlir import ir
+from jax.interpreters import ad
 
 from jax_aclnn._core.arrays import mesh_of
 from jax_aclnn._core.backend import Backend, Call
 from jax_aclnn._core.partition import Result, Signature, labels
 from jax_aclnn._core.primitive import Batch, Operands, Params, Primitive, Tangents
 from jax_aclnn._core.site import Site
+
+
+def accumulate(op: Primitive[Any, Any], operand: str) -> None:
+    """Lets `op` add the gradient of a table into JAX's running sum, and so build no table for it.
+
+    JAX hands that sum only to a private kind of rule. Without it, the ordinary rule still holds.
+    """
+    with contextlib.suppress(ImportError):
+        from jax._src.interpreters.ad import (  # noqa: TID251
+            GradAccum,
+            RefAccum,
+            ValAccum,
+            fancy_transposes,
+        )
+
+        def total_of(x: Any) -> Array | None:
+            if isinstance(x, RefAccum) and x.ref is not None:
+                total = x.ref[...]
+            elif isinstance(x, ValAccum) and type(x.val) is not ad.Zero:
+                total = jnp.asarray(x.val)
+            else:
+                return None
+            # A custom derivative may have left a sum of another dtype.
+            return total if total.dtype == x.aval.dtype else None
+
+        def rule(cotangent: Any, *inputs: Any, names: Any, params: Any) -> None:
+            # A table may be among the operands twice, and only one of them can take its sum.
+            totals = [
+                total_of(x) if name == operand and sum(x is y for y in inputs) == 1 else None
+                for name, x in zip(names, inputs, strict=True)
+            ]
+            typed = [ad.UndefinedPrimal(x.aval) if isinstance(x, GradAccum) else x for x in inputs]
+            found = op._transpose(cotangent, *typed, names=names, params=params, totals=totals)
+            for x, total, new in zip(inputs, totals, found, strict=True):
+                if new is None:
+                    continue
+                if total is None:
+                    x.accum(new)
+                elif isinstance(x, RefAccum) and x.ref is not None:
+                    x.ref[...] = new
+                else:
+                    x.val = new
+
+        fancy_transposes[op.primitive] = rule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +88,7 @@ class _ShardLike(Primitive[_Pair, Params]):
     def jvp(self, x: _Pair, dx: Tangents, p: Params) -> tuple[Array, Array | None]:
         return self(x, p), self(x.but(value=dx["value"]), p) if "value" in dx else None
 
-    def transpose(self, cotangent: Array, x: _Pair, linear: Collection[str], p: Params) -> Tangents:
+    def transpose(self, cotangent: Array, x: _Pair, linear: Tangents, p: Params) -> Tangents:
         return {"value": self(x.but(value=cotangent), p)}
 
     def batch(self, batch: Batch[_Pair], x: _Pair, p: Params) -> tuple[Array, int | None]:

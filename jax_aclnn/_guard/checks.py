@@ -5,7 +5,7 @@ map. Working those out would mean running the model, or copying the map.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,13 +16,11 @@ from jax.extend.core import JaxprEqn
 from jax_aclnn._core.arrays import shard_as, spec_of, vary_over, zeros_like
 from jax_aclnn._core.dtypes import INEXACT
 from jax_aclnn._core.primitive import primitive_of
-from jax_aclnn._core.workarounds import checkpoint_of, scan_counts
 from jax_aclnn._keys.primitives import insert_keys_p
-from jax_aclnn._sparse.autodiff import jaxprs
-from jax_aclnn._sparse.autodiff.jaxprs import Program
+from jax_aclnn._walk import jaxprs, walk
+from jax_aclnn._walk.jaxprs import Program
 
 Values = list[Array | None]
-_CALLS = ("jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call")
 
 
 def run_checks(program: Program, args: Sequence[Array]) -> Array:
@@ -36,7 +34,7 @@ def run_checks(program: Program, args: Sequence[Array]) -> Array:
     return _Checks({x.slots.aval.shape for x in inserts}).inside(program, args)[1]
 
 
-class _Checks:
+class _Checks(walk.Walk[Array | None]):
     """The walk through one body of a loop, a branch or a shard_map, or through the whole step."""
 
     def __init__(self, map_shapes: set[tuple[int, ...]]):
@@ -46,36 +44,22 @@ class _Checks:
     def inside(self, program: Program, args: Sequence[Array | None]) -> tuple[Values, Array]:
         """The results of a body, and a scalar that depends on all of its checks."""
         inner = _Checks(self._map_shapes)
-        results = inner._inline(program, args)
+        results = inner(program, args)
         witness = functools.reduce(jnp.logical_or, inner._witnesses, jnp.zeros((), bool))
         return results, vary_over(witness, frozenset(jax.sharding.get_abstract_mesh().manual_axes))
 
-    def _inline(self, program: Program, args: Sequence[Array | None]) -> Values:
-        return jaxprs.evaluate(program, args, self._equation, lambda x: x)
-
-    def _equation(self, eqn: JaxprEqn, operands: Values) -> Values:
+    def apply(self, eqn: JaxprEqn, operands: Values) -> Values:
         if op := primitive_of(eqn):
             # An id of 0 passes every check, and so do offsets of 0.
             pairs: Any = zip(operands, eqn.invars, strict=True)
             arrays = [zeros_like(var.aval) if x is None else jnp.asarray(x) for x, var in pairs]
             with eqn.ctx.manager:
                 self._witnesses += map(_witness, op.checks(*op.read(eqn, arrays)))
-        elif checkpoint := checkpoint_of(eqn):
-            return self._inline(checkpoint["jaxpr"], operands)
-        elif eqn.primitive.name in _CALLS:
-            return self._call(eqn, operands)
-        elif (nested := _NESTED.get(eqn.primitive.name)) and not eqn.params.get(
-            "branches_platforms"
-        ):
-            with eqn.ctx.manager:
-                results, witness = nested(self, eqn, operands)
-            self._witnesses.append(witness.any())
-            return results
         if any(x is None for x in operands) or _acts(eqn):
             return [None] * len(eqn.outvars)
         return jaxprs.bind(eqn, operands)
 
-    def _call(self, eqn: JaxprEqn, operands: Values) -> Values:
+    def call(self, eqn: JaxprEqn, operands: Values) -> Values:
         def entering(x: Array | None, kind: Any, is_donated: bool) -> Array | None:
             if x is None or (
                 is_donated and (kind.dtype in INEXACT or kind.shape in self._map_shapes)
@@ -85,8 +69,14 @@ class _Checks:
 
         body = jaxprs.body_of(eqn)
         donated = eqn.params.get("donated_invars", [False] * len(operands))
-        kinds = body.in_avals
-        return self._inline(body, list(map(entering, operands, kinds, donated)))
+        kinds = [var.aval for var in jaxprs.jaxpr_of(body).invars]
+        return self(body, list(map(entering, operands, kinds, donated)))
+
+    checkpoint = custom_derivative = call
+
+    def _witnessed(self, results: Values, witness: Array) -> Values:
+        self._witnesses.append(witness.any())
+        return results
 
     def _known(self, program: Program, args: Values) -> list[bool]:
         """Which results of a body are not left to the step."""
@@ -101,30 +91,27 @@ class _Checks:
                 return carry
             carry = settled
 
-    def _scan(self, eqn: JaxprEqn, operands: Values) -> tuple[Values, Array]:
-        body, (fixed, carried) = jaxprs.body_of(eqn), scan_counts(eqn)
-        consts, xs = operands[:fixed], operands[fixed + carried :]
-        slices = _only(
-            [x is not None for x in xs], map(zeros_like, body.in_avals[fixed + carried :])
-        )
-        start = self._carried(body, consts, operands[fixed : fixed + carried], slices)
+    def scan(self, eqn: JaxprEqn, operands: Values) -> Values:
+        body, (consts, start, xs) = jaxprs.body_of(eqn), walk.scan_parts(eqn, operands)
+        kinds, carried = walk.scan_parts(eqn, body.in_avals)[2], len(start)
+        slices = _only([x is not None for x in xs], map(zeros_like, kinds))
+        start = self._carried(body, consts, start, slices)
 
         def step(carry: Values, slices: Values) -> Any:
             results, witness = self.inside(body, [*consts, *carry, *slices])
             return _only([x is not None for x in carry], results), (results[carried:], witness)
 
-        options = {name: eqn.params[name] for name in ("length", "reverse")}
-        carry, (ys, witnesses) = lax.scan(step, start, xs, **options)
-        return carry + ys, witnesses
+        carry, (ys, witnesses) = walk.scan_like(eqn, step, start, xs)
+        return self._witnessed(carry + ys, witnesses)
 
-    def _while(self, eqn: JaxprEqn, operands: Values) -> tuple[Values, Array]:
+    def while_loop(self, eqn: JaxprEqn, operands: Values) -> Values:
         test, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
         first = eqn.params["cond_nconsts"]
         second = first + eqn.params["body_nconsts"]
         start = self._carried(body, operands[first:second], operands[second:], [])
         (goes_on,), witness = self.inside(test, operands[:first] + start)
         if goes_on is None or jnp.ndim(goes_on):  # Under vmap, each example has its own condition.
-            return [None] * len(start), witness
+            return self._witnessed([None] * len(start), witness)
 
         def turn(state: Any) -> Any:
             results, in_body = self.inside(body, operands[first:second] + state[1])
@@ -132,46 +119,30 @@ class _Checks:
             (goes_on,), in_test = self.inside(test, operands[:first] + carry)
             return goes_on, carry, state[2] | in_body | in_test
 
-        return lax.while_loop(lambda state: state[0], turn, (goes_on, start, witness))[1:]
+        end = lax.while_loop(lambda state: state[0], turn, (goes_on, start, witness))
+        return self._witnessed(*end[1:])
 
-    def _cond(self, eqn: JaxprEqn, operands: Values) -> tuple[Values, Array]:
+    def cond(self, eqn: JaxprEqn, operands: Values) -> Values:
         (index, *others), branches = operands, eqn.params["branches"]
         if index is None:
-            return [None] * len(eqn.outvars), jnp.zeros((), bool)
+            return [None] * len(eqn.outvars)
         known = list(map(all, zip(*(self._known(each, others) for each in branches), strict=True)))
 
         def taking(branch: Program) -> tuple[Values, Array]:
             results, witness = self.inside(branch, others)
             return _only(known, results), witness
 
-        return lax.switch(index, [functools.partial(taking, each) for each in branches])
+        takings = [functools.partial(taking, each) for each in branches]
+        return self._witnessed(*lax.switch(index, takings))
 
-    def _shard_map(self, eqn: JaxprEqn, operands: Values) -> tuple[Values, Array]:
-        params = eqn.params
-
+    def shard_map(self, eqn: JaxprEqn, operands: Values) -> Values:
         def on_shard(*shards: Array | None) -> Any:
-            results, witness = self.inside(params["jaxpr"], shards)
-            return tuple(results), lax.psum(
-                witness.astype("int32"), tuple(params["newly_manual_axes"])
-            )
+            results, witness = self.inside(jaxprs.body_of(eqn), shards)
+            axes = tuple(eqn.params["newly_manual_axes"])
+            return tuple(results), lax.psum(witness.astype("int32"), axes)
 
-        results, witness = jax.shard_map(
-            on_shard,
-            mesh=params["mesh"],
-            in_specs=tuple(params["in_specs"]),
-            out_specs=(tuple(params["out_specs"]), jax.P()),
-            axis_names=params["newly_manual_axes"],
-            check_vma=params["check_vma"],
-        )(*operands)
-        return list(results), witness
-
-
-_NESTED: dict[str, Callable[[_Checks, JaxprEqn, Values], tuple[Values, Array]]] = {
-    "scan": _Checks._scan,
-    "while": _Checks._while,
-    "cond": _Checks._cond,
-    "shard_map": _Checks._shard_map,
-}
+        results, witness = walk.shard_map_like(eqn, on_shard, operands)
+        return self._witnessed(list(results), witness)
 
 
 def _only(known: Sequence[bool], values: Any) -> Values:

@@ -13,7 +13,7 @@ other two.
 """
 
 import dataclasses
-from collections.abc import Collection
+import math
 from typing import Literal, TypeVar
 
 import jax.numpy as jnp
@@ -21,12 +21,13 @@ import numpy as np
 from jax import Array, lax
 
 from jax_aclnn._core.arrays import resharded, spec_of, zeros_like
+from jax_aclnn._core.backend import Work
 from jax_aclnn._core.bounds import bad_offsets, checked_offsets, fill_where, is_error
-from jax_aclnn._core.dtypes import widened
+from jax_aclnn._core.dtypes import HALVES, widened
 from jax_aclnn._core.partition import INDEXED, Labels, Plan, Result, Signature, labels
 from jax_aclnn._core.primitive import Batch, Dispatch, Primitive, Tangents
 from jax_aclnn._core.site import Site
-from jax_aclnn._core.workarounds import shard_like
+from jax_aclnn._core.workarounds import accumulate, shard_like
 from jax_aclnn._ops import indexed
 from jax_aclnn._ops.bag_membership import NO_POSITION, Membership
 from jax_aclnn._ops.embedding_primitives import RowParams, embedding_p, index_add_p
@@ -36,7 +37,10 @@ from jax_aclnn._ops.quantized_table import decoded, width_of
 
 @dataclasses.dataclass(frozen=True)
 class Bags(Read):
-    """The table is [*groups, n, width], and the ids are [*groups, *lists, length]."""
+    """The table is [*groups, n, width], and the ids are [*groups, *lists, length].
+
+    Until it is lowered, a table of width 1 may lack that axis, and its pooled rows then do too.
+    """
 
     offsets: Array | None = None  # [*groups, *lists, bags + 1]. Without them, a list is one bag.
     weights: Array | None = None  # Like the ids, and widened.
@@ -82,18 +86,18 @@ def membership(x: Bags, p: BagParams) -> Membership:
     return Membership(x.ids, x.offsets, x.table.shape[p.axis], p.padding, p.runs)
 
 
-def _pooled(x: Bags) -> Result:
-    bags = () if x.offsets is None else (x.offsets.shape[-1] - 1,)
-    names = (*labels("list", x.ids.ndim - 1), *[None] * len(bags), "column")
-    return Result("pooled", (*x.ids.shape[:-1], *bags, x.table.shape[-1]), x.table.dtype, names)
+def _pooled(x: Bags, p: BagParams) -> Result:
+    bags, row = () if x.offsets is None else (x.offsets.shape[-1] - 1,), x.table.shape[p.axis + 1 :]
+    names = (*labels("list", x.ids.ndim - 1), *[None] * len(bags), *["column"] * len(row))
+    return Result("pooled", (*x.ids.shape[:-1], *bags, *row), x.table.dtype, names)
 
 
 def _labels(x: Bags, p: BagParams) -> dict[str, Labels]:
     lists = (*labels("list", x.ids.ndim - 1), None)
     return {
-        "table": (*lists[: p.axis], INDEXED, "column"),
+        "table": (*lists[: p.axis], INDEXED, "column")[: x.table.ndim],
         **dict.fromkeys(["ids", "offsets", "weights"], lists),
-        **dict.fromkeys(["positions", "pooled"], _pooled(x).labels),
+        **dict.fromkeys(["positions", "pooled"], _pooled(x, p).labels),
     }
 
 
@@ -141,6 +145,22 @@ class OnBags(Indexed[B, BagParams]):
         ends = resharded(offsets[..., -1:], (*spec_of(x.ids)[:-1], None), x.ids)
         return super().checked(x.but(ids=jnp.where(positions < ends, x.ids, 0), offsets=offsets), p)
 
+    def work(self, x: B, p: BagParams) -> Work:
+        row, size = math.prod(x.table.shape[p.axis + 1 :]), x.table.dtype.itemsize
+        filled = x.table.size * size if p.from_zeros or not p.in_place else 0
+        is_exact = p.is_gradient and x.table.dtype not in HALVES  # Both add its terms in order.
+        return Work("pool", x.ids.size * row * size, row, filled, is_exact)
+
+    def lower(self, site: Site, x: B, p: BagParams) -> Array:
+        if x.table.ndim > p.axis + 1:
+            return super().lower(site, x, p)
+        # XLA would copy a table that is reshaped around a call that adds to it.
+        keeps_table = self is bag_backward_p and site.is_whole
+        names = ("positions", "pooled") if keeps_table else ("positions", "pooled", "table")
+        own = {k: v[..., None] for k, v in x.by_name().items() if k in names and v is not None}
+        result = super().lower(site, x.but(**own), p)
+        return result.reshape(self.signature(x, p).results[0].shape)
+
 
 class EmbeddingBag(OnBags[Bags]):
     name = "embedding_bag"
@@ -148,7 +168,7 @@ class EmbeddingBag(OnBags[Bags]):
 
     def signature(self, x: Bags, p: BagParams) -> Signature:
         dtype = np.dtype("int32") if p.mode == "argmax" else _dtype(x, p)
-        return Signature(_labels(x, p), [_pooled(x)._replace(dtype=dtype)])
+        return Signature(_labels(x, p), [_pooled(x, p)._replace(dtype=dtype)])
 
     def portable(self, x: Bags, p: BagParams) -> Array:
         bags = membership(x, p)
@@ -171,11 +191,9 @@ class EmbeddingBag(OnBags[Bags]):
             dx = {**dx, "table": shard_like(dx["table"], x.table, p)}
         return self(x, p), _bilinear_tangent(self, x, dx, p)
 
-    def transpose(
-        self, cotangent: Array, x: Bags, linear: Collection[str], p: BagParams
-    ) -> Tangents:
+    def transpose(self, cotangent: Array, x: Bags, linear: Tangents, p: BagParams) -> Tangents:
         if "table" in linear:
-            return {"table": _table_gradient(PooledBags.of(x, cotangent), p)}
+            return {"table": _table_gradient(PooledBags.of(x, cotangent), p, linear["table"])}
         return {"weights": _weights_gradient(PooledBags.of(x, cotangent), p)}
 
     def batch(self, batch: Batch[Bags], x: Bags, p: BagParams) -> tuple[Array, int]:
@@ -226,7 +244,7 @@ class QuantizedBag(EmbeddingBag):
     name = "quantized_bag"
 
     def signature(self, x: Bags, p: BagParams) -> Signature:
-        names, pooled = _labels(x, p), _pooled(x)
+        names, pooled = _labels(x, p), _pooled(x, p)
         names["table"] = (*names["table"][:-1], None)
         shape = (*pooled.shape[:-1], width_of(x.table.shape[-1], p.bits))
         return Signature(names, [pooled._replace(shape=shape, dtype=_dtype(x, p))])
@@ -234,9 +252,7 @@ class QuantizedBag(EmbeddingBag):
     def jvp(self, x: Bags, dx: Tangents, p: BagParams) -> tuple[Array, Array | None]:
         return self(x, p), self(x.but(weights=dx["weights"]), p)
 
-    def transpose(
-        self, cotangent: Array, x: Bags, linear: Collection[str], p: BagParams
-    ) -> Tangents:
+    def transpose(self, cotangent: Array, x: Bags, linear: Tangents, p: BagParams) -> Tangents:
         operands = self.checked(PooledBags.of(x.but(weights=None), cotangent), p)
         return {"weights": bag_dots_p.portable(operands, p)}  # type: ignore[arg-type]
 
@@ -247,8 +263,9 @@ class QuantizedBag(EmbeddingBag):
         return super().on_shard(plan, lambda _, x, p: self.portable(x, p), x, p)
 
 
-def _table_gradient(x: PooledBags, p: BagParams) -> Array:
-    return bag_backward_p(x.but(table=zeros_like(x.table)), p.but(from_zeros=True))
+def _table_gradient(x: PooledBags, p: BagParams, total: Array | None = None) -> Array:
+    start, p = indexed.for_gradient(x.table, total, p)
+    return bag_backward_p(x.but(table=start), p)
 
 
 def _weights_gradient(x: PooledBags, p: BagParams) -> Array:
@@ -270,6 +287,7 @@ class EmbeddingBagBackward(OnBags[PooledBags]):
     def portable(self, x: PooledBags, p: BagParams) -> Array:
         bags = membership(x, p)
         rows = bags.gradient_rows(p.mode, x.pooled, x.weights, x.positions)
+        rows = rows.reshape(x.ids.shape + x.table.shape[p.axis + 1 :])
         own = p.for_rows().but(from_zeros=p.from_zeros)
         return index_add_p(Write(x.table, bags.ids, rows), own)
 
@@ -281,10 +299,10 @@ class EmbeddingBagBackward(OnBags[PooledBags]):
         return self(x, p), total
 
     def transpose(
-        self, cotangent: Array, x: PooledBags, linear: Collection[str], p: BagParams
+        self, cotangent: Array, x: PooledBags, linear: Tangents, p: BagParams
     ) -> Tangents:
         found = {} if p.from_zeros else {"table": cotangent}
-        x, p = x.but(table=cotangent), p.but(from_zeros=False)
+        x, p = x.but(table=cotangent), p.but(from_zeros=False, is_gradient=False)
         if "pooled" in linear:
             found["pooled"] = bag_p(x.bags(), p)
         elif "weights" in linear:
@@ -320,7 +338,7 @@ class EmbeddingBagDots(OnBags[PooledBags]):
         return self(x, p), _bilinear_tangent(self, x, dx, p)
 
     def transpose(
-        self, cotangent: Array, x: PooledBags, linear: Collection[str], p: BagParams
+        self, cotangent: Array, x: PooledBags, linear: Tangents, p: BagParams
     ) -> Tangents:
         if "pooled" in linear:
             return {"pooled": bag_p(x.bags().but(weights=cotangent), p)}
@@ -335,3 +353,4 @@ class EmbeddingBagDots(OnBags[PooledBags]):
 
 bag_p, bag_backward_p, bag_dots_p = EmbeddingBag(), EmbeddingBagBackward(), EmbeddingBagDots()
 quantized_bag_p = QuantizedBag()
+accumulate(bag_p, "table")

@@ -1,7 +1,8 @@
 """The primitives of `aggregate`, which never hold a row for each edge.
 
 They take rows [*groups, nodes, heads, width], senders and receivers [*groups, edges], and weights
-[*groups, edges, heads]. `axis` counts the group axes. Their results are widened.
+[*groups, edges, heads]. `axis` counts the group axes. Their results are widened. With one head,
+the rows may lack that axis, or both: a reshape would hide a table's running sum of gradients.
 
 A weighted sum over edges, dotted with a cotangent, is linear in the rows, in the weights and in the
 cotangent. `edge_reduce` is its derivative by the cotangent and, with the edges reversed, by the
@@ -11,22 +12,22 @@ only the cells that tie for it.
 
 import dataclasses
 import math
-from collections.abc import Collection
 from typing import Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jax_aclnn._core.arguments import Raises
 from jax_aclnn._core.arrays import reshaped_from, shard_as
-from jax_aclnn._core.backend import Call
+from jax_aclnn._core.backend import Call, Work
 from jax_aclnn._core.bounds import checked_ids, fill_where, in_range, is_error, mode_of, skipping
 from jax_aclnn._core.dtypes import HALVES, widened
 from jax_aclnn._core.partition import Labels, Plan, Result, Signature, labels
 from jax_aclnn._core.primitive import Batch, Dispatch, Operands, Params, Primitive, Tangents
 from jax_aclnn._core.site import Site
-from jax_aclnn._core.workarounds import is_zeros, must_survive
+from jax_aclnn._core.workarounds import accumulate, is_zeros, must_survive
 from jax_aclnn._ops import portable
 from jax_aclnn._ops.embedding_primitives import RowParams, as_scatter, embedding_p, index_add_p
 from jax_aclnn._ops.indexed import Read, Write
@@ -58,6 +59,7 @@ class EdgeParams(Params):
     reversed: bool = False
     axis: int = 0
     in_place: bool = True  # If false, the kernel copies `start`.
+    row: tuple[int, ...] | None = None  # While a sum is lowered: the shape of the result's rows.
 
     def attributes(self) -> dict[str, int | str]:
         return {
@@ -72,15 +74,29 @@ class EdgeParams(Params):
         return RowParams(op=self.op, backend=self.backend, axis=self.axis, raises=False)
 
 
-def _labels(p: EdgeParams) -> dict[str, Labels]:
+_PER_NODE = ("rows", "pooled", "sender_keys", "receiver_keys")
+
+
+def _labels(x: Edges, p: EdgeParams) -> dict[str, Labels]:
     groups = labels("group", p.axis)
     edges = (*groups, "edge" if p.reduce == "sum" else None)
-    per_node = ["rows", "pooled", "start", "sender_keys", "receiver_keys"]
+    row = ("head", "column")[p.axis + 3 - x.rows.ndim :]
     return {
-        **dict.fromkeys(per_node, (*groups, None, "head", "column")),
+        **dict.fromkeys([*_PER_NODE, "start"], (*groups, None, *row)),
         **dict.fromkeys(["senders", "receivers"], edges),
         **dict.fromkeys(["weights", "key_weights"], (*edges, "head")),
     }
+
+
+def _with_heads(x: Edges, p: EdgeParams) -> Edges:
+    missing = range(p.axis + 1, 2 * p.axis + 4 - x.rows.ndim)
+    own = {name: x.by_name()[name] for name in _PER_NODE}
+    return x.but(**jax.tree.map(lambda each: lax.expand_dims(each, missing), own))
+
+
+def _pooled_shape(x: Edges, p: EdgeParams) -> tuple[int, ...]:
+    row = x.rows.shape[p.axis + 1 :] if p.row is None else p.row
+    return (*x.rows.shape[: p.axis], p.bound, *row)
 
 
 def _wide(x: Array) -> Array:
@@ -95,13 +111,13 @@ def _with_rows_like(x: Array, model: Array, p: EdgeParams) -> Array:
     return reshaped_from(reshaped_from(x, first, [math.prod(row)]), first, row)
 
 
-def _reversed(x: Edges, p: EdgeParams, rows: Array) -> Array:
-    """The sum of `rows`, which are the receivers', at the senders."""
+def _reversed(x: Edges, p: EdgeParams, rows: Array, total: Array | None = None) -> Array:
+    """The sum of `rows`, which are the receivers', at the senders, added to any `total`."""
     swapped = Edges(
         rows, x.receivers, x.senders, x.weights, x.receiver_keys, x.sender_keys, x.key_weights
     )
     other = p.but(bound=x.rows.shape[p.axis], reversed=not p.reversed)
-    return edge_reduce_p(swapped, other)[0].astype(x.rows.dtype)
+    return edge_reduce_p(swapped.but(start=total), other)[0].astype(x.rows.dtype)
 
 
 class _PerEdge:
@@ -126,10 +142,9 @@ class _PerEdge:
         return portable.zero_unless(wins, messages)
 
     def into(self, start: float, messages: Array) -> Write:
-        shape = (*messages.shape[: self._p.axis], self._p.bound, *messages.shape[-2:])
         table = self._x.start
         if table is None:
-            table = jnp.full_like(messages, start, shape=shape)
+            table = jnp.full_like(messages, start, shape=_pooled_shape(self._x, self._p))
         messages = _with_rows_like(messages, table, self._p)
         return Write(table, skipping(self._x.receivers, ~self.valid), messages)
 
@@ -149,6 +164,12 @@ class OnEdges(Primitive[Edges, EdgeParams]):
             receivers=checked_ids(x.receivers, p.bound, p.axis, p, raises=p.raises),
         )
 
+    def work(self, x: Edges, p: EdgeParams) -> Work:
+        row, size = math.prod(x.rows.shape[-2:]), x.rows.dtype.itemsize
+        filled = 0 if x.start is not None or x.pooled is not None else p.bound * row * size
+        is_exact = p.reversed and x.rows.dtype not in HALVES  # Both add a gradient in order.
+        return Work("pool", x.senders.size * row * size, row, filled, is_exact)
+
     def ignoring(self, p: EdgeParams) -> EdgeParams:
         return p.but(raises=False)
 
@@ -163,13 +184,13 @@ class EdgeReduce(OnEdges):
     multiple_results = True
 
     def signature(self, x: Edges, p: EdgeParams) -> Signature:
-        names, dtype = _labels(p), widened(x.rows.dtype)
+        names, dtype = _labels(x, p), widened(x.rows.dtype)
         if x.start is not None:
             names["start"] = (*names["start"], *[None] * x.start.ndim)[: x.start.ndim]
             return Signature(
                 names, [Result("pooled", x.start.shape, x.start.dtype, names["start"], "start")]
             )
-        shape = (*x.rows.shape[: p.axis], p.bound, *x.rows.shape[-2:])
+        shape = _pooled_shape(x, p)
         results = ["pooled", "ties"][: 1 + p.counts_ties]
         return Signature(names, [Result(name, shape, dtype, names["rows"]) for name in results])
 
@@ -210,12 +231,12 @@ class EdgeReduce(OnEdges):
         return [best, ties][: 1 + p.counts_ties], [tangent, None][: 1 + p.counts_ties]
 
     def transpose(
-        self, cotangent: list[Array], x: Edges, linear: Collection[str], p: EdgeParams
+        self, cotangent: list[Array], x: Edges, linear: Tangents, p: EdgeParams
     ) -> Tangents:
         found, x, pooled = {"start": cotangent[0]}, x.but(start=None), _wide(cotangent[0])
         pooled = _with_rows_like(pooled, x.rows, p)
         if "rows" in linear:
-            found["rows"] = _reversed(x, p, pooled)
+            found["rows"] = _reversed(x, p, pooled, linear["rows"])
         elif "weights" in linear:
             found["weights"] = edge_dots_p(
                 x.but(rows=_wide(x.rows), weights=None, pooled=pooled), p
@@ -229,10 +250,13 @@ class EdgeReduce(OnEdges):
         return [(_wide(x.start) + total).astype(x.start.dtype)]
 
     def lower(self, site: Site, x: Edges, p: EdgeParams) -> list[Array]:
+        (expected, *_), x = self.signature(x, p).results, _with_heads(x, p)
+        if site.is_whole and p.reduce == "sum":
+            p = p.but(row=expected.shape[p.axis + 1 :])
         if (start := x.start) is None:
-            return super().lower(site, x, p)
+            return [result.reshape(expected.shape) for result in super().lower(site, x, p)]
         spare = p.bound - x.senders.shape[-1]
-        if site.explicit_axes or not site.one_device:  # Its axes must match their labels.
+        if not site.is_whole:  # Its axes must match their labels.
             x = x.but(start=_with_rows_like(start, x.rows, p))
         elif is_zeros(site.values["start"]):
             x = x.but(start=None)
@@ -259,7 +283,8 @@ class EdgeDots(OnEdges):
     name = "edge_dots"
 
     def signature(self, x: Edges, p: EdgeParams) -> Signature:
-        names, shape = _labels(p), (*x.senders.shape, x.rows.shape[-2])
+        heads = math.prod(x.rows.shape[p.axis + 1 : -1])
+        names, shape = _labels(x, p), (*x.senders.shape, heads)
         return Signature(names, [Result("dots", shape, x.rows.dtype, names["weights"])])
 
     def portable(self, x: Edges, p: EdgeParams) -> Array:
@@ -272,14 +297,16 @@ class EdgeDots(OnEdges):
         terms = [self(x.but(**{name: dx[name]}), p) for name in ("rows", "pooled") if name in dx]
         return self(x, p), sum(terms[1:], terms[0]) if terms else None
 
-    def transpose(
-        self, cotangent: Array, x: Edges, linear: Collection[str], p: EdgeParams
-    ) -> Tangents:
+    def transpose(self, cotangent: Array, x: Edges, linear: Tangents, p: EdgeParams) -> Tangents:
         assert x.pooled is not None
         weighted = x.but(weights=cotangent, pooled=None)
         if "rows" in linear:
             return {"rows": _reversed(weighted, p, x.pooled)}
         return {"pooled": edge_reduce_p(weighted, p)[0]}
 
+    def lower(self, site: Site, x: Edges, p: EdgeParams) -> Array:
+        return super().lower(site, _with_heads(x, p), p)
+
 
 edge_reduce_p, edge_dots_p = EdgeReduce(), EdgeDots()
+accumulate(edge_reduce_p, "rows")

@@ -87,7 +87,7 @@ def check_lookup(op: str, weight: Array, indices: Array, padding: int | None) ->
     return padding + rows if padding < 0 else padding
 
 
-@arguments.staged(2, 3)
+@arguments.staged_read(2, 3)
 def _embedding(weight: Array, indices: Array, padding: int | None, mode: str) -> Array:
     op = "embedding"
     arguments.check_out_of_range(op, mode)
@@ -207,7 +207,7 @@ def _index_add(x: Array, axis: int, index: Array, source: Array, alpha: Any, mod
     return index_add_p(write, p).reshape(x.shape)
 
 
-@arguments.staged(1, 3)
+@arguments.staged_read(1, 3)
 def _index_select(x: Array, axis: int, index: Array, mode: str) -> Array:
     read, p = _slices("index_select", x, axis, index, mode)
     if 0 < axis == x.ndim - 1 and x.size != 0:  # `gather` reads single elements faster.

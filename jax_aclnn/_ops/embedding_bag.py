@@ -90,7 +90,7 @@ def as_weights(op: str, name: str, weights: ArrayInput, dtype: np.dtype) -> Arra
     return weights.astype(widened(dtype))
 
 
-@arguments.staged(4, 5, 6, 7)
+@arguments.staged_read(4, 5, 6, 7)
 def _embedding_bag(
     weight: Array | QuantizedTable,
     indices: Array,
@@ -143,8 +143,6 @@ def _pool(
     if isinstance(weight, QuantizedTable):
         bags = Bags(whole_along(weight.data, 1), ids, offsets, factors)
         return quantized_bag_p(bags, p.but(bits=weight.bits))
-    if weight.ndim == 1:
-        return bag_p(Bags(weight.reshape(weight.shape[0], 1), ids, offsets, factors), p)[..., 0]
     return bag_p(Bags(weight, ids, offsets, factors), p)
 
 

@@ -6,13 +6,13 @@ They take a table [*groups, n, *row], ids [*groups, *count] and values [*groups,
 
 import dataclasses
 import math
-from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_aclnn._core.arrays import positions_along, replicated, zeros_like
+from jax_aclnn._core.backend import Work
 from jax_aclnn._core.bounds import skipping
 from jax_aclnn._core.partition import (
     INDEXED,
@@ -24,7 +24,7 @@ from jax_aclnn._core.partition import (
 )
 from jax_aclnn._core.primitive import Batch, Tangents
 from jax_aclnn._core.site import Site
-from jax_aclnn._core.workarounds import on_bits, shard_like
+from jax_aclnn._core.workarounds import accumulate, on_bits, shard_like
 from jax_aclnn._ops import indexed, portable
 from jax_aclnn._ops.indexed import Indexed, IndexParams, Read, Write
 
@@ -47,6 +47,10 @@ def _labels(x: Read, axis: int, count: Labels | None = None) -> dict[str, Labels
         "ids": (*id_groups, *count),
         "values": (*groups, *count, *row),
     }
+
+
+def _width(x: Read, p: RowParams) -> int:
+    return math.prod(x.table.shape[p.axis + 1 :])
 
 
 def _ids_of_each_group(x: Read, axis: int) -> Array:
@@ -90,6 +94,10 @@ class Embedding(Indexed[Read, RowParams]):
             lambda valid: on_bits(lambda table: read(table, valid), x.table), ids, bound, result
         )
 
+    def work(self, x: Read, p: RowParams) -> Work:
+        (rows,) = self.signature(x, p).results
+        return Work("read", indexed.bytes_of(rows), _width(x, p))
+
     def _without_padding(self, x: Read, p: RowParams) -> tuple[Array, RowParams]:
         """The ids and the parameters of a derivative."""
         if p.padding is None:
@@ -101,12 +109,10 @@ class Embedding(Indexed[Read, RowParams]):
         ids, linear = self._without_padding(x, p)
         return self(x, p), self(Read(shard_like(dx["table"], x.table, p), ids), linear)
 
-    def transpose(
-        self, cotangent: Array, x: Read, linear: Collection[str], p: RowParams
-    ) -> Tangents:
+    def transpose(self, cotangent: Array, x: Read, linear: Tangents, p: RowParams) -> Tangents:
         ids, p = self._without_padding(x, p)
-        sums = index_add_p(Write(zeros_like(x.table), ids, cotangent), p.but(from_zeros=True))
-        return {"table": sums}
+        start, p = indexed.for_gradient(x.table, linear["table"], p)
+        return {"table": index_add_p(Write(start, ids, cotangent), p)}
 
     def batch(self, batch: Batch[Read], x: Read, p: RowParams) -> tuple[Array, int]:
         if not batch.maps("table"):  # More ids for one table.
@@ -133,15 +139,16 @@ class IndexAdd(Indexed[Write, RowParams]):
         read = None if p.from_zeros else lambda: embedding_p.portable(Read(x.table, x.ids), p)
         return portable.add_or_drop(x.table, x.ids, x.values, axes, read)
 
+    def work(self, x: Write, p: RowParams) -> Work | None:
+        return indexed.work_of_sum(x, p, _width(x, p))
+
     def jvp(self, x: Write, dx: Tangents, p: RowParams) -> tuple[Array, Array]:
         return indexed.add_jvp(self, x, dx, p)
 
-    def transpose(
-        self, cotangent: Array, x: Write, linear: Collection[str], p: RowParams
-    ) -> Tangents:
+    def transpose(self, cotangent: Array, x: Write, linear: Tangents, p: RowParams) -> Tangents:
         if "values" not in linear:
             return {"table": cotangent}
-        rows = embedding_p(Read(cotangent, x.ids), p.but(from_zeros=False))
+        rows = embedding_p(Read(cotangent, x.ids), p.but(from_zeros=False, is_gradient=False))
         return {"table": cotangent, "values": rows.astype(x.values.dtype)}
 
     def batch(self, batch: Batch[Write], x: Write, p: RowParams) -> tuple[Array, int]:
@@ -169,9 +176,7 @@ class IndexCopy(Indexed[Write, RowParams]):
     def jvp(self, x: Write, dx: Tangents, p: RowParams) -> tuple[Array, Array]:
         return self(x, p), self(indexed.with_tangents(x, dx), p)
 
-    def transpose(
-        self, cotangent: Array, x: Write, linear: Collection[str], p: RowParams
-    ) -> Tangents:
+    def transpose(self, cotangent: Array, x: Write, linear: Tangents, p: RowParams) -> Tangents:
         ids, p = self.checked(x.but(table=cotangent), p).ids, p.but(raises=False)
         if not p.distinct:
             ids, p = self._winners(ids, cotangent.shape[p.axis], p), p.but(distinct=True)
@@ -198,3 +203,4 @@ class IndexCopy(Indexed[Write, RowParams]):
 
 
 embedding_p, index_add_p, index_copy_p = Embedding(), IndexAdd(), IndexCopy()
+accumulate(embedding_p, "table")

@@ -93,7 +93,7 @@ def _prepare(op: str, x: Array, axis: int, index: Array, mode: str) -> tuple[Rea
     return Read(table, ids), p
 
 
-@arguments.staged(1, 3)
+@arguments.staged_read(1, 3)
 def _gather(x: Array, dim: int, index: Array, mode: str) -> Array:
     # Checked here, once for each trace, because an eager call is short enough to feel the cost.
     axis, index = arguments.as_index_along("gather", x, dim, index, mode)

@@ -6,16 +6,16 @@ the ids.
 """
 
 import dataclasses
-from collections.abc import Collection
 from typing import Self
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_aclnn._core.arrays import zeros_like
+from jax_aclnn._core.backend import Work
 from jax_aclnn._core.partition import INDEXED, Labels, Result, Signature, unless_broadcast
 from jax_aclnn._core.primitive import Batch, Tangents
 from jax_aclnn._core.site import Site
+from jax_aclnn._core.workarounds import accumulate
 from jax_aclnn._ops import indexed, portable
 from jax_aclnn._ops.indexed import Indexed, IndexParams, Read, Write
 
@@ -87,14 +87,15 @@ class Gather(Indexed[Read, ElementParams]):
         (result,) = self.signature(x, p).results
         return portable.read_or_zero(read, x.ids, x.table.shape[p.axis], result)
 
+    def work(self, x: Read, p: ElementParams) -> Work:
+        return Work("read", indexed.bytes_of(self.signature(x, p).results[0]), 1)
+
     def jvp(self, x: Read, dx: Tangents, p: ElementParams) -> tuple[Array, Array]:
         return self(x, p), self(x.but(table=dx["table"]), p)
 
-    def transpose(
-        self, cotangent: Array, x: Read, linear: Collection[str], p: ElementParams
-    ) -> Tangents:
-        sums = scatter_add_p(Write(zeros_like(x.table), x.ids, cotangent), p.but(from_zeros=True))
-        return {"table": sums}
+    def transpose(self, cotangent: Array, x: Read, linear: Tangents, p: ElementParams) -> Tangents:
+        start, p = indexed.for_gradient(x.table, linear["table"], p)
+        return {"table": scatter_add_p(Write(start, x.ids, cotangent), p)}
 
     def batch(self, batch: Batch[Read], x: Read, p: ElementParams) -> tuple[Array, int]:
         x = Read(batch.broadcastable("table"), batch.broadcastable("ids"))
@@ -119,12 +120,13 @@ class ScatterAdd(Indexed[Write, ElementParams]):
         read = None if dense else lambda: gather_p.portable(Read(x.table, ids), p)
         return portable.add_or_drop(x.table, ids, x.values, axes, read)
 
+    def work(self, x: Write, p: ElementParams) -> Work | None:
+        return indexed.work_of_sum(x, p, 1)
+
     def jvp(self, x: Write, dx: Tangents, p: ElementParams) -> tuple[Array, Array]:
         return indexed.add_jvp(self, x, dx, p)
 
-    def transpose(
-        self, cotangent: Array, x: Write, linear: Collection[str], p: ElementParams
-    ) -> Tangents:
+    def transpose(self, cotangent: Array, x: Write, linear: Tangents, p: ElementParams) -> Tangents:
         if "values" not in linear:
             return {"table": cotangent}
         values = gather_p(Read(cotangent, x.ids), p.but(from_zeros=False))
@@ -139,3 +141,4 @@ class ScatterAdd(Indexed[Write, ElementParams]):
 
 
 gather_p, scatter_add_p = Gather(), ScatterAdd()
+accumulate(gather_p, "table")

@@ -1,6 +1,7 @@
 """What the primitives that take ids share: bad ids, and tables that are sharded by rows."""
 
 import dataclasses
+import math
 from typing import ClassVar, TypeVar
 
 import jax
@@ -9,11 +10,11 @@ from jax import Array
 
 from jax_aclnn._backends import current_backend
 from jax_aclnn._core.arguments import Raises, as_kernel_integers
-from jax_aclnn._core.arrays import replicated, zeros_like
-from jax_aclnn._core.backend import Call
+from jax_aclnn._core.arrays import Typed, replicated, zeros_like
+from jax_aclnn._core.backend import Call, Work
 from jax_aclnn._core.bounds import checked_ids, fill_where, in_range, is_error, mode_of
-from jax_aclnn._core.dtypes import exceeds, widened
-from jax_aclnn._core.partition import Plan
+from jax_aclnn._core.dtypes import HALVES, exceeds, widened
+from jax_aclnn._core.partition import Plan, Result
 from jax_aclnn._core.primitive import Dispatch, Operands, Params, Primitive, Results, Tangents
 from jax_aclnn._core.site import Site
 from jax_aclnn._core.workarounds import is_zeros, must_survive
@@ -38,6 +39,7 @@ class IndexParams(Params):
     # The table that a sum adds to is known to be zero, so only its type is used. The kernel then
     # fills the result itself, and XLA never computes the zeros.
     from_zeros: bool = False
+    is_gradient: bool = False  # The sum is the transpose of a read.
     in_place: bool = True  # If false, the kernel copies the table while it works through it.
 
     @property
@@ -98,6 +100,24 @@ def for_destination(site: Site, p: P) -> P:
         return p
     table = site.values["table"]
     return p.but(from_zeros=is_zeros(table), in_place=not must_survive(table))
+
+
+def for_gradient(table: Typed, total: Array | None, p: P) -> tuple[Array, P]:
+    """What the transpose of a read adds to, and its parameters."""
+    p = p.but(is_gradient=True, from_zeros=total is None)
+    return zeros_like(table) if total is None else total, p
+
+
+def bytes_of(x: Array | Result) -> int:
+    return math.prod(x.shape) * x.dtype.itemsize
+
+
+def work_of_sum(x: Write, p: IndexParams, width: int) -> Work | None:
+    """XLA adds in order too, but it may move the terms of a sum from zeros into a later sum."""
+    if x.table.dtype in HALVES:  # The portable form sorts the ids, or widens the table.
+        return None
+    filled = bytes_of(x.table) if p.from_zeros or not p.in_place else 0
+    return Work("add", bytes_of(x.values), width, filled, p.is_gradient or not p.from_zeros)
 
 
 def on_own_rows(plan: Plan, x: X, p: IndexParams) -> X:

@@ -6,7 +6,6 @@ or the one that they are computed in.
 
 import dataclasses
 import math
-from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -17,16 +16,10 @@ from jax_aclnn._backends import current_backend
 from jax_aclnn._core import arguments
 from jax_aclnn._core.arguments import ArrayInput
 from jax_aclnn._core.arrays import broadcastable_to
-from jax_aclnn._core.backend import Call
+from jax_aclnn._core.backend import Work
 from jax_aclnn._core.dtypes import INEXACT, widened
 from jax_aclnn._core.partition import Result, Signature, unless_broadcast
-from jax_aclnn._core.primitive import Batch, Operands, Primitive, StreamingParams, Tangents
-
-# From here on XLA's own loop is slower than the kernel, and far slower for float16. A smaller call
-# is cheap either way, and gains more from fusing with its neighbours.
-_FEWEST_KERNEL_BYTES = 128 << 10
-# Shorter rows between broadcast axes would leave the kernel mostly in its scalar tail.
-_FEWEST_KERNEL_COLUMNS = 64
+from jax_aclnn._core.primitive import Batch, Operands, Params, Primitive, Tangents
 
 
 def lerp(start: ArrayInput, end: ArrayInput, weight: ArrayInput) -> Array:
@@ -98,7 +91,7 @@ def _interpolate(primitive: "Lerp", start: Array, end: Array, weight: Any) -> Ar
                 f"{op}: {name} must broadcast to start's shape {start.shape}, got {operand.shape}"
             )
     x = LerpOperands(*(lax.broadcast_to_rank(each, len(shape)) for each in (start, end, weight)))
-    return primitive(x, StreamingParams(op=op, backend=current_backend()))
+    return primitive(x, Params(op=op, backend=current_backend()))
 
 
 _lerp = arguments.staged(0)(_interpolate)
@@ -116,7 +109,7 @@ class LerpOperands(Operands):
         return lax.broadcast_shapes(self.start.shape, self.end.shape, self.weight.shape)
 
 
-def _linear_part(ends: Tangents, weight: Array, p: StreamingParams) -> Array:
+def _linear_part(ends: Tangents, weight: Array, p: Params) -> Array:
     """The lerp of the ends that are given, of one dtype. The other one is zero."""
     given = next(iter(ends.values()))
     zero = jnp.zeros((1,) * given.ndim, given.dtype)
@@ -124,7 +117,8 @@ def _linear_part(ends: Tangents, weight: Array, p: StreamingParams) -> Array:
     return lerp_p(LerpOperands(ends.get("start", zero), ends.get("end", zero), weight), p)
 
 
-def _fuses_better(x: LerpOperands) -> bool:
+def _columns(x: LerpOperands) -> int:
+    """How many elements lie together between the axes along which an operand broadcasts."""
     columns, innermost = 1, None
     for axis, size in reversed(list(enumerate(x.shape))):
         pattern = [each.shape[axis] == 1 for each in (x.start, x.end, x.weight)]
@@ -133,35 +127,31 @@ def _fuses_better(x: LerpOperands) -> bool:
             if pattern != innermost:
                 break
             columns *= size
-    size = math.prod(x.shape) * x.start.dtype.itemsize
-    return size < _FEWEST_KERNEL_BYTES or columns < _FEWEST_KERNEL_COLUMNS
+    return columns
 
 
-class Lerp(Primitive[LerpOperands, StreamingParams]):
+class Lerp(Primitive[LerpOperands, Params]):
     name = "lerp"
     operands = LerpOperands
     replaces: str | None = None
 
-    def signature(self, x: LerpOperands, p: StreamingParams) -> Signature:
+    def signature(self, x: LerpOperands, p: Params) -> Signature:
         axes = tuple(range(len(x.shape)))
         names = {k: unless_broadcast(axes, each.shape, x.shape) for k, each in x.by_name().items()}
         return Signature(names, [Result("result", x.shape, x.start.dtype, axes, self.replaces)])
 
-    def portable(self, x: LerpOperands, p: StreamingParams) -> Array:
+    def portable(self, x: LerpOperands, p: Params) -> Array:
         dtype = x.start.dtype
         start, end, weight = (each.astype(widened(dtype)) for each in (x.start, x.end, x.weight))
         near_start = abs(weight) < 0.5
         step = jnp.where(near_start, weight, weight - 1)
         return (jnp.where(near_start, start, end) + step * (end - start)).astype(dtype)
 
-    def call(self, x: LerpOperands, p: StreamingParams) -> Call:
-        fusible = isinstance(math.prod(x.shape), int) and _fuses_better(x)
-        fusible |= p.differentiated and x.start.dtype != "float16"
-        return dataclasses.replace(super().call(x, p), fusible=fusible)
+    def work(self, x: LerpOperands, p: Params) -> Work:
+        return Work("stream", math.prod(x.shape) * x.start.dtype.itemsize, _columns(x))
 
-    def jvp(self, x: LerpOperands, dx: Tangents, p: StreamingParams) -> tuple[Array, Array]:
+    def jvp(self, x: LerpOperands, dx: Tangents, p: Params) -> tuple[Array, Array]:
         # d lerp(start, end, w) = lerp(d start, d end, w) + dw * (end - start)
-        p = p.but(differentiated=True)
         result = self(x, p)
         dtype = widened(result.dtype) if "weight" in dx else result.dtype
         terms = []
@@ -179,9 +169,7 @@ class Lerp(Primitive[LerpOperands, StreamingParams]):
             )
         return result, tangent.astype(result.dtype)
 
-    def transpose(
-        self, cotangent: Array, x: LerpOperands, linear: Collection[str], p: StreamingParams
-    ) -> Tangents:
+    def transpose(self, cotangent: Array, x: LerpOperands, linear: Tangents, p: Params) -> Tangents:
         cotangents = {}
         for name in sorted(linear, reverse=True):
             end = getattr(x, name)
@@ -192,9 +180,7 @@ class Lerp(Primitive[LerpOperands, StreamingParams]):
             cotangents[name] = share.astype(end.dtype)
         return cotangents
 
-    def batch(
-        self, batch: Batch[LerpOperands], x: LerpOperands, p: StreamingParams
-    ) -> tuple[Array, int]:
+    def batch(self, batch: Batch[LerpOperands], x: LerpOperands, p: Params) -> tuple[Array, int]:
         primitive = self if batch.maps("start") else lerp_p
         return primitive(LerpOperands(*map(batch.broadcastable, x.by_name())), p), 0
 

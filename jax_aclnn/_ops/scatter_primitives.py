@@ -5,7 +5,6 @@ Its operands are those of `scatter_add`: see `gather_primitives.py`.
 
 import dataclasses
 import functools
-from collections.abc import Collection
 from typing import Literal
 
 import jax
@@ -89,9 +88,7 @@ class Scatter(Indexed[Write, ScatterParams]):
         by_table, by_values = _partials_of_product(p, x.table, x.ids, x.values)
         return result, p.add(by_table * moved.table, x.ids, by_values * moved.values)
 
-    def transpose(
-        self, cotangent: Array, x: Write, linear: Collection[str], p: ScatterParams
-    ) -> Tangents:
+    def transpose(self, cotangent: Array, x: Write, linear: Tangents, p: ScatterParams) -> Tangents:
         if "values" not in linear:
             return {"table": self(Write(cotangent, x.ids, zeros_like(x.values)), p)}
         # Moving these positions takes most of the time, so they get the narrowest dtype.

@@ -189,17 +189,15 @@ class _Segments:
 
 
 def _in_heads(x: Array, heads: int) -> Array:
-    """`x` as [rows, heads, columns]. Several heads are the second axis of `x`."""
+    """`x`, with rows as the edge primitives take them. Several heads are its second axis."""
     axis = 1 if heads == 1 else 2
-    columns = reshaped_from(x, axis, [math.prod(x.shape[axis:])])
-    return columns[:, None] if heads == 1 else columns
+    return x if x.ndim == 1 else reshaped_from(x, axis, [math.prod(x.shape[axis:])])
 
 
 def _like_rows(pooled: Array, x: Array) -> Array:
     """Undoes `_in_heads`, for rows that have the trailing axes and the dtype of `x`."""
-    if pooled.shape[1] == 1:
-        return reshaped_from(pooled[:, 0], 1, x.shape[1:]).astype(x.dtype)
-    return reshaped_from(pooled, 2, x.shape[2:]).astype(x.dtype)
+    axis = max(pooled.ndim - 1, 1)
+    return reshaped_from(pooled, axis, x.shape[axis:]).astype(x.dtype)
 
 
 @arguments.staged(2, 3, 4)
@@ -224,7 +222,7 @@ def _segment_softmax(logits: Array, ids: Array, count: int, mode: str) -> Array:
     return reshaped_from(shares, 1, logits.shape[1:]).astype(logits.dtype)
 
 
-@arguments.staged(4, 5, 6)
+@arguments.staged_read(4, 5, 6)
 def _aggregate(
     x: Array, senders: Array, receivers: Array, weights: Any, count: int, kind: str, mode: str
 ) -> Array:

@@ -1,7 +1,8 @@
 """`split`, and the concatenation that is its transpose."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,16 +13,14 @@ from jax_aclnn._backends import current_backend
 from jax_aclnn._core import arguments
 from jax_aclnn._core.arguments import ArrayInput
 from jax_aclnn._core.arrays import zeros_like
-from jax_aclnn._core.backend import Call
+from jax_aclnn._core.backend import Work
 from jax_aclnn._core.partition import Labels, Result, Signature
-from jax_aclnn._core.primitive import Batch, Operands, Primitive, StreamingParams, Tangents
+from jax_aclnn._core.primitive import Batch, Operands, Params, Primitive, Tangents
 
 # Each piece is a result of the compiled program, and compiling more would take minutes.
 _MOST_PIECES = 4096
-# A smaller array stays in the cache, and XLA's slices, which can fuse, are as fast as the kernel.
-_FEWEST_KERNEL_BYTES = 4 << 20
 # XLA compiles a loop for each slice, and this many take it about a second.
-_MOST_FUSED_PIECES = 64
+_MOST_FUSED = 64
 
 
 def split(x: ArrayInput, split_size: int | Sequence[int], dim: int = 0) -> tuple[Array, ...]:
@@ -95,7 +94,7 @@ class Pieces(Operands):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SplitParams(StreamingParams):
+class SplitParams(Params):
     axis: int
     sizes: tuple[int, ...]
 
@@ -114,11 +113,9 @@ def _resized(name: str, x: Array, axis: int, size: int) -> Result:
     return Result(name, (*x.shape[:axis], size, *x.shape[axis + 1 :]), x.dtype, _labels(x, axis))
 
 
-def _copying(call: Call, p: SplitParams) -> Call:
-    size = sum(x.size * x.dtype.itemsize for _, x in call.present())
-    is_small = isinstance(size, int) and size < _FEWEST_KERNEL_BYTES
-    fusible = (is_small or p.differentiated) and len(p.sizes) <= _MOST_FUSED_PIECES
-    return dataclasses.replace(call, fusible=fusible)
+def _copying(whole: Array | Result, p: SplitParams) -> Work | None:
+    size = math.prod(whole.shape)
+    return Work("copy", size * whole.dtype.itemsize, size) if len(p.sizes) <= _MOST_FUSED else None
 
 
 class Split(Primitive[Whole, SplitParams]):
@@ -133,15 +130,14 @@ class Split(Primitive[Whole, SplitParams]):
     def portable(self, x: Whole, p: SplitParams) -> Sequence[Array]:
         return lax.split(x.whole, p.sizes, p.axis)
 
-    def call(self, x: Whole, p: SplitParams) -> Call:
-        return _copying(super().call(x, p), p)
+    def work(self, x: Whole, p: SplitParams) -> Work | None:
+        return _copying(x.whole, p)
 
     def jvp(self, x: Whole, dx: Tangents, p: SplitParams) -> tuple[list[Array], list[Array]]:
-        p = p.but(differentiated=True)
         return self(x, p), self(Whole(dx["whole"]), p)
 
     def transpose(
-        self, cotangent: list[Array], x: Whole, linear: Collection[str], p: SplitParams
+        self, cotangent: list[Array], x: Whole, linear: Tangents, p: SplitParams
     ) -> Tangents:
         return {"whole": concatenate_p(Pieces(tuple(cotangent)), p)}
 
@@ -160,8 +156,8 @@ class Concatenate(Primitive[Pieces, SplitParams]):
     def portable(self, x: Pieces, p: SplitParams) -> Array:
         return lax.concatenate(x.pieces, p.axis)
 
-    def call(self, x: Pieces, p: SplitParams) -> Call:
-        return _copying(super().call(x, p), p)
+    def work(self, x: Pieces, p: SplitParams) -> Work | None:
+        return _copying(self.signature(x, p).results[0], p)
 
     def jvp(self, x: Pieces, dx: Tangents, p: SplitParams) -> tuple[Array, Array]:
         pairs = zip(x.pieces, dx["pieces"], strict=True)
@@ -169,9 +165,7 @@ class Concatenate(Primitive[Pieces, SplitParams]):
             Pieces(tuple(zeros_like(a) if d is None else d for a, d in pairs)), p
         )
 
-    def transpose(
-        self, cotangent: Array, x: Pieces, linear: Collection[str], p: SplitParams
-    ) -> Tangents:
+    def transpose(self, cotangent: Array, x: Pieces, linear: Tangents, p: SplitParams) -> Tangents:
         return {"pieces": split_p(Whole(cotangent), p)}
 
     def batch(self, batch: Batch[Pieces], x: Pieces, p: SplitParams) -> tuple[Array, int]:

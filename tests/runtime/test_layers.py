@@ -9,6 +9,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PYTHON_LAYERS = [
     "_core",
+    "_walk",
     "_backends",
     "_ops",
     "_keys",
@@ -49,7 +50,7 @@ def test_a_package_imports_only_those_below_it(layer):
         for name in imported_by(node):
             package, _, rest = name.partition(".")
             assert package != "jax_aclnn" or rest.split(".")[0] in allowed, (source, name)
-            assert not name.startswith("jax._src"), (source, name)
+            assert not name.startswith("jax._src") or source == "workarounds.py", (source, name)
 
 
 def test_the_core_names_no_back_end():

@@ -49,7 +49,9 @@ def test_its_errors_have_the_words_of_the_kernels(fault):
 @pytest.mark.parametrize("name", ["auto", "cpu", "ascend"])
 def test_it_is_what_an_accelerator_gets(name, platform):
     """JAX lowers a callback only for a platform that is present, so this asks for the choice."""
-    here, elsewhere = (Target(platform, False, False, runs_here) for runs_here in (True, False))
+    here, elsewhere = (
+        Target(platform, False, False, runs_here, "op") for runs_here in (True, False)
+    )
     assert isinstance(BACKENDS[name].on(here), XlaChecked)
     assert not BACKENDS[name].on(elsewhere).raises
 

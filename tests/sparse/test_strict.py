@@ -266,7 +266,7 @@ MISUSES = {
     "a slice before": (lambda t: rows(t[:7]), "a slice"),
     "permuted rows": (lambda t: rows(t[np.arange(9)[::-1]]), "indexing"),
     "permuted columns": (lambda t: rows(t[:, np.array([1, 0])]), "indexing"),
-    "aggregate": (lambda t: ja.aggregate(t, IDS[:, 0], IDS[:, 1], 5).sum(), "ja.aggregate"),
+    "aggregate": (lambda t: ja.aggregate(t, *IDS.T, 5, reduce="max").sum(), "ja.aggregate"),
     "scaling": (lambda t: rows(t * 2), "mul"),
     "a transpose": (lambda t: ja.embedding(t.T, [1]).sum(), "transpose"),
     "a concatenation": (lambda t: rows(jnp.concatenate([t, TABLE])), "concatenat"),
@@ -383,3 +383,17 @@ def test_a_lookup_called_through_a_traced_function():
     if not callable(traced):
         pytest.skip("this JAX cannot call what it has traced")
     assert_equal(ja.sparse.grad(traced)(Z).values, f32([[1]]))
+
+
+@pytest.mark.parametrize("table", [TABLE, TABLE[:, 0]], ids=["2-D", "1-D"])
+def test_a_sum_over_edges_gives_a_row_grad(backend, table):
+    senders, receivers, weights = i32([4, 1, -1, 4, 2]), i32([0, 2, 1, 2, -1]), f32([1, 2, 3, 4, 5])
+
+    def loss(table):
+        total = ja.aggregate(table, senders, receivers, 3, weights=weights, out_of_range="pad")
+        return total.sum() + ja.aggregate(table, senders[:2], receivers[:2], 3).sum()
+
+    gradient, expected = jax.jit(ja.sparse.grad(loss))(table), np.zeros_like(table)
+    expected[4], expected[1] = 6, 3
+    assert is_row_grad(gradient)
+    assert_equal(gradient.to_dense(), expected)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jax_aclnn._backends.cpu import CPU_UNLESS_FUSIBLE
+from jax_aclnn._backends.choice import CPU_WHERE_FASTER
 from jax_aclnn._backends.cuda import bags, edges, libraries, rows, sparse
 from jax_aclnn._backends.cuda.launch import Launcher
 from jax_aclnn._backends.cuda.runs import key_dtype
@@ -48,7 +48,7 @@ class Cuda(Backend):
     def on(self, target: Target) -> Backend:
         if target.platform == self.platform and not target.symbolic:
             return self
-        return CPU_UNLESS_FUSIBLE.on(target)
+        return CPU_WHERE_FASTER.on(target)
 
     def supports(self, call: Call) -> bool:
         if call.handler in _FOR_ANY_OPERANDS:

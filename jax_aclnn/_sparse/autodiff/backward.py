@@ -1,27 +1,35 @@
 """Evaluates a backward pass, keeping the gradients of tables sparse.
 
-In its jaxpr, a table's gradient is a sum of equations that add rows into zeros. Those are put off.
-A few primitives have a handler here, which says how a sparse sum passes through them. Any other
-gets the dense value, and its result remembers why it is dense.
+In its jaxpr, a table's gradient comes from equations that add rows to zeros, or to the sum so far.
+Those are put off. A few primitives have a handler here, which says how a sparse sum passes through
+them. Any other gets the dense value, and its result remembers why it is dense.
 """
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
+from jax import Array
 from jax.extend.core import JaxprEqn, Literal
 
 from jax_aclnn._core.dtypes import FLOATS
 from jax_aclnn._core.workarounds import shard_like_p
 from jax_aclnn._ops.bag_primitives import bag_backward_p
+from jax_aclnn._ops.edge_primitives import edge_reduce_p
 from jax_aclnn._ops.embedding_primitives import index_add_p
 from jax_aclnn._ops.feature_primitives import features_backward_p
-from jax_aclnn._sparse.autodiff import jaxprs
-from jax_aclnn._sparse.autodiff.jaxprs import type_of_operand, type_of_result
-from jax_aclnn._sparse.autodiff.lookups import can_stay_sparse, terms_of_lookup, transposes_a_lookup
+from jax_aclnn._sparse.autodiff.control_flow import Values, ValueWalk
+from jax_aclnn._sparse.autodiff.lookups import (
+    added_to,
+    can_stay_sparse,
+    running_sum,
+    terms_of_lookup,
+    transposes_a_lookup,
+)
 from jax_aclnn._sparse.autodiff.values import Part, Value
-from jax_aclnn._sparse.autodiff.walk import Values, Walk
 from jax_aclnn._sparse.terms import Terms, for_dtype, summed_over_devices
+from jax_aclnn._walk import jaxprs
+from jax_aclnn._walk.jaxprs import type_of_operand, type_of_result
 
 
 def _bound(eqn: JaxprEqn, operands: Values) -> list[Any]:
@@ -69,8 +77,13 @@ def _densely(eqn: JaxprEqn, operands: Values) -> Values:
 def _lookup(eqn: JaxprEqn, operands: Values) -> Values | None:
     if not (transposes_a_lookup(eqn) and can_stay_sparse(eqn)):
         return None
-    part = Part.lazily(lambda: _bound(eqn, operands)[0], lambda: terms_of_lookup(eqn, operands))
-    return [Value.sum_of(part)]
+    total = running_sum(eqn, operands)
+    if total and total.parts is None:
+        return [Value.of(_bound(eqn, operands)[0], total.use, looked_up=True)]
+    part = Part.lazily(
+        functools.partial(added_to, eqn, operands), lambda: terms_of_lookup(eqn, operands)
+    )
+    return [Value.sum_of(*((total and total.parts) or ()), part)]
 
 
 def _broadcast(eqn: JaxprEqn, operands: Values) -> Values | None:
@@ -103,7 +116,12 @@ def _passing(eqn: JaxprEqn, operands: Values, change: Callable[[Terms], Terms]) 
     x = operands[0]
     if not x.is_sparse or len(eqn.outvars) != 1:
         return None
-    part = Part.lazily(lambda: _bound(eqn, operands)[0], lambda: change(x.terms()))
+
+    def added_to(total: Array | None) -> Array:
+        (own,) = _bound(eqn, operands)
+        return own if total is None else total + own
+
+    part = Part.lazily(added_to, lambda: change(x.terms()))
     return [Value.sum_of(part, looked_up=x.looked_up)]
 
 
@@ -120,14 +138,6 @@ def _cast(eqn: JaxprEqn, operands: Values) -> Values | None:
     return _passing(eqn, operands, lambda terms: for_dtype(terms, after))
 
 
-def _reshape(eqn: JaxprEqn, operands: Values) -> Values | None:
-    """`embedding_bag` reads a 1-D table as one column."""
-    shape = type_of_result(eqn).shape
-    if type_of_operand(eqn).shape != (*shape, 1) or len(shape) != 1:
-        return None
-    return _passing(eqn, operands, lambda terms: terms.but(rows=terms.rows[:, 0]))
-
-
 def _psum(eqn: JaxprEqn, operands: Values) -> Values | None:
     return _passing(eqn, operands, lambda terms: summed_over_devices(terms, eqn.params["axes"]))
 
@@ -137,13 +147,13 @@ _HANDLERS: dict[str, Callable[[JaxprEqn, Values], Values | None]] = {
     index_add_p.primitive.name: _lookup,
     bag_backward_p.primitive.name: _lookup,
     features_backward_p.primitive.name: _lookup,
+    edge_reduce_p.primitive.name: _lookup,
     shard_like_p.primitive.name: _same_value,
     **dict.fromkeys(["copy", "reshard", "sharding_constraint"], _same_value),
     "broadcast_in_dim": _broadcast,
     "pvary": _vary,
     "add_any": _add,
     "convert_element_type": _cast,
-    "reshape": _reshape,
     "psum_invariant": _psum,
 }
 
@@ -157,4 +167,4 @@ def _apply(eqn: JaxprEqn, operands: Values) -> Values:
     return (handler and handler(eqn, operands)) or _densely(eqn, operands)
 
 
-walk_backward = Walk(_enters, _apply)
+walk_backward = ValueWalk(_enters, _apply)

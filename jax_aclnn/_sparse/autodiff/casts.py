@@ -21,35 +21,25 @@ from jax_aclnn._ops.bag_primitives import BAD_ID, bag_p, membership
 from jax_aclnn._ops.embedding_primitives import embedding_p
 from jax_aclnn._ops.feature_primitives import pool_features_p
 from jax_aclnn._ops.indexed import Read
-from jax_aclnn._sparse.autodiff import jaxprs
-from jax_aclnn._sparse.autodiff.jaxprs import Program, type_of_operand, type_of_result
+from jax_aclnn._sparse.autodiff.control_flow import Values, ValueWalk
 from jax_aclnn._sparse.autodiff.values import Cast, Value
-from jax_aclnn._sparse.autodiff.walk import Values, Walk
+from jax_aclnn._walk import jaxprs
+from jax_aclnn._walk.jaxprs import Program, type_of_operand, type_of_result
 
 
 def casting_rows(function: Callable[[Any], Any], wanted: Sequence[bool]) -> Callable[[Any], Any]:
     """`function` of a pytree, which casts rows in place of the `wanted` leaves."""
 
     def rewritten(params: Any) -> Any:
-        leaves, structure = jax.tree.flatten(params)
-        outline: list[Any] = []  # The result's structure, and its leaves that are not traced.
-
-        def traced_results(*leaves: Array) -> dict[int, Any]:
-            results, tree = jax.tree.flatten(function(jax.tree.unflatten(structure, leaves)))
-            traced = {i: x for i, x in enumerate(results) if isinstance(x, jax.core.Tracer)}
-            outline[:] = tree, {i: x for i, x in enumerate(results) if i not in traced}
-            return traced
-
-        program, traced = jax.make_jaxpr(traced_results, return_shape=True)(*leaves)
+        leaves = jax.tree.leaves(params)
+        program, result_of = jaxprs.traced(function, params)
         shapes = _shapes_of_cast_tables(program)
         pairs = zip(leaves, wanted, strict=True)
         args = [
             Value.of(x).holding(x, Cast(x) if own and jnp.shape(x) in shapes else None)
             for x, own in pairs
         ]
-        tree, results = outline
-        results |= zip(sorted(traced), (x.dense() for x in _walk(program, args)), strict=True)
-        return tree.unflatten(results[i] for i in range(len(results)))
+        return result_of([x.dense() for x in _walk(program, args)])
 
     return rewritten
 
@@ -74,7 +64,6 @@ def _shapes_of_cast_tables(program: Program) -> set[tuple[int, ...]]:
         if e.primitive is pool_features_p.primitive
     ]
     looked_up |= {table.aval.shape for x in sets for table in x.tables}
-    looked_up |= {shape[:1] for shape in looked_up if shape[1:] == (1,)}  # Bags of a 1-D table.
     return looked_up & {type_of_result(eqn).shape for eqn in eqns if _is_cast(eqn)}
 
 
@@ -104,7 +93,7 @@ def _apply(eqn: JaxprEqn, operands: Values) -> Values:
     return [dataclasses.replace(results[0], cast=cast)]
 
 
-_walk = Walk(lambda _, operands: any(x.cast for x in operands), _apply)
+_walk = ValueWalk(lambda _, operands: any(x.cast for x in operands), _apply)
 
 
 def _look_up(eqn: JaxprEqn, table: Cast, arrays: list[Array]) -> Array:
@@ -118,10 +107,10 @@ def _look_up(eqn: JaxprEqn, table: Cast, arrays: list[Array]) -> Array:
     x = bag_p.checked(x, p)
     bags, count = membership(x, p), x.ids.size
     rows = cast(embedding_p(Read(table.parameter, bags.ids), p.for_rows()))
-    small = replicated(rows, x.ids.ndim).reshape(count, rows.shape[-1])
+    small = replicated(rows, x.ids.ndim).reshape(count, *x.table.shape[1:])
     # Padding names a spare row. A bad id stays out of range, for a back end that marks it.
     positions = jnp.where(bags.counted, jnp.arange(count).reshape(x.ids.shape), count)
     is_bad = bags.bad & is_error(x.ids, x.table.shape[0], "pad")
     ids = jnp.where(is_bad, BAD_ID, skipping(positions, bags.bad))
-    x = x.but(table=jnp.pad(small, ((0, 1), (0, 0))), ids=ids)
+    x = x.but(table=jnp.pad(small, [(0, 1), (0, 0)][: small.ndim]), ids=ids)
     return bag_p(x, p.but(padding=count))

@@ -1,8 +1,6 @@
 """`grad` and `value_and_grad`."""
 
 import functools
-import linecache
-import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
 from jax_aclnn._backends import current_backend
@@ -25,6 +22,7 @@ from jax_aclnn._sparse.row_grad import from_terms
 from jax_aclnn._sparse.structure import Layout
 from jax_aclnn._sparse.terms import Terms, unreshaped
 from jax_aclnn._tables.reading import is_array_of_a_set
+from jax_aclnn._walk.jaxprs import place_of
 
 
 def grad(
@@ -189,6 +187,7 @@ def _finished(cotangent: Value, strict: bool, name: str) -> Array | Terms:
     return cotangent.dense()
 
 
+_OUR_FOLDER = f"{Path(__file__).parents[2]}/"
 _STACKED = "a lookup in a stack of tables, which vmap also makes of a cond on mapped values"
 # For errors: maps a primitive of the backward pass to what the user wrote in the forward pass.
 _USES = {
@@ -201,7 +200,7 @@ _USES = {
     "jax_aclnn_scatter_add": "ja.gather",
     "jax_aclnn_index_add": _STACKED,
     "jax_aclnn_embedding_bag_backward": _STACKED,
-    "jax_aclnn_edge_reduce": "ja.aggregate",
+    "jax_aclnn_edge_reduce": "ja.aggregate with heads, or with a maximum",
     "scan": "a scan that carries it or runs over it",
 }
 
@@ -209,12 +208,8 @@ _USES = {
 def _describe(use: JaxprEqn | None) -> str:
     if use is None:
         return "something other than a lookup"
-    name, place = use.primitive.name, source_info_util.summarize(use.source_info)
-    found = re.match(r"(.*?):(\d+)", place)
-    if not found or Path(found[1]).is_relative_to(Path(__file__).parents[2]):
-        return _USES.get(name, name)
-    code = linecache.getline(found[1], int(found[2])).strip()
-    return f"{_USES.get(name, name)} at {place}" + (f", `{code}`" if code else "")
+    name, place = _USES.get(use.primitive.name, use.primitive.name), place_of(use)
+    return name if not place or place.startswith(_OUR_FOLDER) else f"{name} at {place}"
 
 
 def _in_order(grads: list[Array | Terms], outputs: Any) -> list[Array | Terms]:

@@ -11,23 +11,26 @@ from jax import Array
 from jax.extend.core import JaxprEqn
 
 from jax_aclnn._core.arrays import zeros_like
-from jax_aclnn._sparse.autodiff.jaxprs import later
 from jax_aclnn._sparse.terms import Terms, add_terms, joined
+from jax_aclnn._walk.jaxprs import later
 
 
 class Part(NamedTuple):
     """One summand of a gradient. Only the form that is asked for gets computed."""
 
-    dense: Callable[[], Array]
+    added_to: Callable[[Array | None], Array]  # The dense form plus a total, if there is one.
     terms: Callable[[], Terms]
 
     @classmethod
-    def lazily(cls, dense: Callable[[], Array], terms: Callable[[], Terms]) -> "Part":
-        return cls(functools.cache(later(dense)), functools.cache(later(terms)))
+    def lazily(cls, added_to: Callable[[Any], Array], terms: Callable[[], Terms]) -> "Part":
+        return cls(later(added_to), functools.cache(later(terms)))
 
     @classmethod
     def of(cls, terms: Terms, table: Any) -> "Part":
-        return cls.lazily(lambda: add_terms(zeros_like(table), terms, table.dtype), lambda: terms)
+        def added_to(total: Array | None) -> Array:
+            return add_terms(zeros_like(table) if total is None else total, terms, table.dtype)
+
+        return cls.lazily(added_to, lambda: terms)
 
 
 @jax.tree_util.register_dataclass
@@ -55,8 +58,8 @@ class Value:
 
     @classmethod
     def sum_of(cls, *parts: Part, looked_up: bool = True) -> "Value":
-        def dense() -> Array:
-            return sum((part.dense() for part in parts[1:]), parts[0].dense())
+        def dense() -> Array | None:
+            return functools.reduce(lambda total, part: part.added_to(total), parts, None)
 
         return cls(functools.cache(dense), parts, looked_up)
 

@@ -1,11 +1,9 @@
-"""One walk through the calls, loops and branches of a jaxpr, for the forward and the backward pass.
+"""How `ja.sparse.grad` takes its values through calls, loops and branches.
 
-To rebuild a `scan`, for example, the walk calls `lax.scan` on a function that walks the old body.
-In the forward pass, a table that was cast goes into the body along with its original parameter. In
+In the forward pass, a table that was cast goes into a body along with its original parameter. In
 the backward pass, a sparse gradient comes out of the body as terms.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,30 +14,14 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from jax_aclnn._core.arrays import zeros_like
-from jax_aclnn._core.workarounds import checkpoint_of, scan_counts
-from jax_aclnn._sparse.autodiff import jaxprs
-from jax_aclnn._sparse.autodiff.jaxprs import Program, type_of_result
+from jax_aclnn._core.workarounds import checkpoint_of
 from jax_aclnn._sparse.autodiff.values import Part, Value
 from jax_aclnn._sparse.terms import Terms, joined, unstacked
+from jax_aclnn._walk import jaxprs, walk
+from jax_aclnn._walk.jaxprs import Program, type_of_result
 
 Values = list[Value]
 Run = Callable[[Program, Sequence[Value]], Values]
-
-
-@dataclasses.dataclass(frozen=True)
-class Walk:
-    enters: Callable[[JaxprEqn, Values], bool]  # Whether to go into an equation's jaxprs.
-    apply: Callable[[JaxprEqn, Values], Values]  # Evaluates every other equation.
-
-    def __call__(self, program: Program, args: Sequence[Value]) -> Values:
-        def equation(eqn: JaxprEqn, operands: Values) -> Values:
-            nested = _checkpoint if checkpoint_of(eqn) else _NESTED.get(eqn.primitive.name)
-            # Only the original equation knows how to lower a branch for each platform.
-            if nested and not eqn.params.get("branches_platforms") and self.enters(eqn, operands):
-                return nested(self, eqn, operands)
-            return self.apply(eqn, operands)
-
-        return jaxprs.evaluate(program, args, equation, Value.of)
 
 
 def _evaluated(values: Sequence[Value]) -> Values:
@@ -47,23 +29,16 @@ def _evaluated(values: Sequence[Value]) -> Values:
     return [x.holding(x.dense(), x.cast) for x in values]
 
 
-def _call(run: Run, eqn: JaxprEqn, operands: Values) -> Values:
-    return run(jaxprs.body_of(eqn), operands)
-
-
 def _checkpoint(run: Run, eqn: JaxprEqn, operands: Values) -> Values:
     params = checkpoint_of(eqn) or {}
-    prevent_cse = bool(params.get("prevent_cse", True))
     if not params.get("differentiated"):
-        body = jax.checkpoint(
-            lambda: [x.dense() for x in run(params["jaxpr"], operands)],
-            prevent_cse=prevent_cse,
-            policy=params["policy"],
-        )
-        return list(map(Value.of, body()))
-    if prevent_cse:  # The body is inlined, so a barrier stops XLA from reusing the forward pass.
-        arrays = {i: x.dense() for i, x in enumerate(operands) if x.parts is None}
-        held = lax.optimization_barrier({i: x for i, x in arrays.items() if isinstance(x, Array)})
+        body = jaxprs.body_of(eqn)
+        arrays = walk.checkpoint_like(eqn, lambda: [x.dense() for x in run(body, operands)])
+        return list(map(Value.of, arrays))
+    # The body is inlined, so a barrier stops XLA from reusing the forward pass.
+    if params.get("prevent_cse", True):
+        dense = {i: x.dense() for i, x in enumerate(operands) if x.parts is None}
+        held = lax.optimization_barrier({i: x for i, x in dense.items() if isinstance(x, Array)})
         operands = [x.holding(held[i]) if i in held else x for i, x in enumerate(operands)]
     return run(params["jaxpr"], operands)
 
@@ -73,24 +48,16 @@ def _shard_map(run: Run, eqn: JaxprEqn, operands: Values) -> Values:
     params = eqn.params
     known: Values = []
 
-    def on_shard(*shards: Any) -> tuple[Any, ...]:
-        results = _call(
-            run, eqn, [x.holding(*own) for x, own in zip(operands, shards, strict=True)]
-        )
+    def on_shard(*shards: Any) -> Any:
+        held = [x.holding(*own) for x, own in zip(operands, shards, strict=True)]
+        results = run(jaxprs.body_of(eqn), held)
         known[:] = [x.holding(None) for x in results]
         return tuple(
             x.terms() if x.is_sparse and params["check_vma"] and not any(spec) else x.dense()
             for x, spec in zip(results, params["out_specs"], strict=True)
-        )
+        ), ()
 
-    results = jax.shard_map(
-        on_shard,
-        mesh=params["mesh"],
-        in_specs=tuple(params["in_specs"]),
-        out_specs=tuple(params["out_specs"]),
-        axis_names=params["newly_manual_axes"],
-        check_vma=params["check_vma"],
-    )(*((x.dense(), x.cast) for x in operands))
+    results, _ = walk.shard_map_like(eqn, on_shard, [(x.dense(), x.cast) for x in operands])
     return [
         Value.sum_of(Part.of(x, out.aval))
         if isinstance(x, Terms)
@@ -106,8 +73,11 @@ class _RunningSum:
         self.is_read = False
         rows = jnp.zeros((0, *table.shape[1:]), table.dtype) if table.ndim else None
         empty = Terms(jnp.zeros(0, "int32"), rows)  # type: ignore[arg-type]
-        self.part = Part(lambda: self._read(zeros_like(table)), lambda: self._read(empty))
-        self.value = Value(self.part.dense, (self.part,))
+        self.part = Part(
+            lambda total: self._read(zeros_like(table) if total is None else total),
+            lambda: self._read(empty),
+        )
+        self.value = Value(lambda: self.part.added_to(None), (self.part,))
 
     def _read(self, stand_in: Any) -> Any:
         self.is_read = True
@@ -124,9 +94,8 @@ def _scan(run: Run, eqn: JaxprEqn, operands: Values) -> Values:
 
     JAX carries that gradient as a running sum. Here each step outputs its terms, which are stacked.
     """
-    body, (fixed, carried) = jaxprs.body_of(eqn), scan_counts(eqn)
-    consts, starts = _evaluated(operands[:fixed]), operands[fixed : fixed + carried]
-    xs = _evaluated(operands[fixed + carried :])
+    body, (consts, starts, xs) = jaxprs.body_of(eqn), walk.scan_parts(eqn, operands)
+    consts, xs, carried = _evaluated(consts), _evaluated(xs), len(starts)
     # `known` describes each result. `summed` has the carried values that may be running sums.
     known = [Value.of(None, None if x.parts == () else x.use, x.looked_up) for x in starts]
     summed = {i for i, x in enumerate(starts) if x.parts is not None}
@@ -149,7 +118,7 @@ def _scan(run: Run, eqn: JaxprEqn, operands: Values) -> Values:
 
     def probe() -> None:
         carry = {i: zeros_like(type_of_result(eqn, i)) for i in range(carried) if i not in summed}
-        step(carry, list(map(zeros_like, body.in_avals[fixed + carried :])))
+        step(carry, list(map(zeros_like, walk.scan_parts(eqn, body.in_avals)[2])))
 
     # One carried value can flow into another, so trace the body until nothing more changes.
     before = None
@@ -158,8 +127,7 @@ def _scan(run: Run, eqn: JaxprEqn, operands: Values) -> Values:
         jax.make_jaxpr(functools.partial(probe))()  # JAX would not trace one function twice.
 
     kept = {i: x.dense() for i, x in enumerate(starts) if i not in summed}
-    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-    carry, (ys, terms) = lax.scan(step, kept, [x.dense() for x in xs], **options)
+    carry, (ys, terms) = walk.scan_like(eqn, step, kept, [x.dense() for x in xs])
 
     def finish(i: int) -> Value:
         if i in terms:
@@ -216,9 +184,21 @@ def _cond(run: Run, eqn: JaxprEqn, operands: Values) -> Values:
     return list(map(finish, outputs))
 
 
-_NESTED: dict[str, Callable[[Run, JaxprEqn, Values], Values]] = {
-    **dict.fromkeys(["jit", "closed_call", "eval_jaxpr"], _call),
-    "shard_map": _shard_map,
-    "scan": _scan,
-    "cond": _cond,
-}
+class ValueWalk(walk.Walk[Value]):
+    def __init__(
+        self,
+        enters: Callable[[JaxprEqn, Values], bool],
+        apply: Callable[[JaxprEqn, Values], Values],
+    ):
+        self._enters, self._apply = enters, apply
+
+    def lift(self, constant: Any) -> Value:
+        return Value.of(constant)
+
+    def enters(self, eqn: JaxprEqn, operands: Values) -> bool:
+        return self._enters(eqn, operands)
+
+    def apply(self, eqn: JaxprEqn, operands: Values) -> Values:
+        return self._apply(eqn, operands)
+
+    checkpoint, shard_map, scan, cond = _checkpoint, _shard_map, _scan, _cond
