@@ -9,7 +9,6 @@ import reference
 from helpers import (
     BFLOAT16,
     FLOATS,
-    PROMISES,
     RUN_TIME_ERRORS,
     WIDTHS,
     Call,
@@ -203,8 +202,8 @@ def test_narrow_offsets_may_cover_more_ids_than_their_dtype_counts(backend, rng)
     ids=["sum", "max with last offset", "mean ignoring ids"],
 )
 def test_bad_offsets_raise(backend, options):
-    if Promise.GPU_KERNELS in PROMISES[backend] and "out_of_range" in options:
-        pytest.skip("only raise waits for a GPU; tests/cuda has what happens otherwise")
+    if backend in ("cuda", "xla_checked") and "out_of_range" in options:
+        pytest.skip("these wait for no check under ignore, and mark bad offsets with NaN")
     pool = functools.partial(ja.embedding_bag, **options)
     ids = i32([0, 2, 1, 1])
     for function in (pool, jax.jit(pool), grad_of_sum(pool)):

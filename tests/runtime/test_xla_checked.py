@@ -83,3 +83,9 @@ def test_a_lookup_and_its_gradient_wait_for_one_check():
     with ja.backend("xla_checked"):
         lowered = jax.jit(jax.grad(lambda *xs: (lookup(*xs) ** 2).sum())).lower(W, IDS)
     assert lowered.compile().as_text().count(" conditional(") == 1
+
+
+def test_bad_offsets_are_marked_where_nothing_is_checked():
+    with ja.backend("xla_checked"):
+        pooled = ja.embedding_bag(W, i32([0, 1]), i32([0, 3]), out_of_range="ignore")
+    assert np.isnan(pooled).all()
