@@ -21,6 +21,7 @@ from . import (
     indexing,
     keys,
     measure,
+    models,
     programs,
     retrieval,
     safety,
@@ -491,6 +492,15 @@ def _gpu_cases() -> dict[str, gpu.Case]:
 
 GPU = _gpu_cases()
 
+
+def model_cases(builders: Mapping[str, Any]) -> dict[str, Case]:
+    return {
+        f"{name}, {'gradient' if gradient else 'forward'}": timed(models.passes, build, gradient)
+        for name, build in builders.items()
+        for gradient in (False, True)
+    }
+
+
 SUITES = {
     "operators": Suite(OPERATORS),
     "sweep": Suite(SWEEP, turn_seconds=0.008),
@@ -499,6 +509,8 @@ SUITES = {
     "layers": Suite(LAYERS, turn_seconds=0.03, rounds=21),
     "programs": Suite(program_cases(100_000, 64, 200_000, 1024), rounds=9),
     "other-programs": Suite(program_cases(400_000, 24, 30_000, 300), rounds=9),
+    "models": Suite(model_cases(models.GAINING)),
+    "other-models": Suite(model_cases(models.OTHERS) | models.COSTS, rounds=15),
     "safety": Suite(safety.CASES, turn_seconds=0.03, rounds=21),
     "scaling": Suite(SCALING),
     # With a fixed, low threshold, glibc maps each large block afresh and unmaps it once freed.

@@ -6,6 +6,7 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from jax_aclnn import keys, optim, sparse
+from jax_aclnn._accelerate.transform import accelerate
 from jax_aclnn._backends import backend
 from jax_aclnn._guard.step import guard
 from jax_aclnn._host_tables import HostTables
@@ -33,6 +34,7 @@ __all__ = [
     "Table",
     "TableSet",
     "__version__",
+    "accelerate",
     "aggregate",
     "backend",
     "embedding",

@@ -3,7 +3,11 @@
 namespace jax_aclnn {
 
 EmbeddingArgs EmbeddingArgs::OfEmbedding(const Call& call) {
-  return EmbeddingArgs(call, call.Operand("table"), call.Result("values"), /*may_widen=*/false);
+  EmbeddingArgs op(call, call.Operand("table"), call.Result("values"), /*may_widen=*/false);
+  op.fill = call.OptionalOperand("fill");
+  Require(!op.fill || (op.fill->dtype == op.table.dtype && op.fill->size() == 1),
+          "one value of the table's dtype to fill with");
+  return op;
 }
 
 EmbeddingArgs EmbeddingArgs::OfIndexAdd(const Call& call) {

@@ -2,6 +2,7 @@
 #include "args/embedding.h"
 
 #include <atomic>
+#include <cstring>
 
 #include "cpu/handlers.h"
 #include "cpu/row_writes.h"
@@ -32,6 +33,14 @@ void WriteRows(const Workers& workers, const EmbeddingArgs& op, const Write& wri
   if (!write(workers, job)) index.Check(workers);
 }
 
+void FillSkippedRows(const RowTake& job, const Buffer& fill) {
+  for (int64_t k = 0; k < job.count; ++k) {
+    if (InRange(job.ids[k], job.bound)) continue;
+    for (int64_t at = 0; at < job.row_bytes; at += fill.element_bytes())
+      std::memcpy(job.to + k * job.row_bytes + at, fill.data, fill.element_bytes());
+  }
+}
+
 }  // namespace
 
 void Embedding(const HostCall& call) {
@@ -53,7 +62,10 @@ void Embedding(const HostCall& call) {
                            .bound = op.bound,
                            .row_bytes = row_bytes,
                            .stream = stream};
-      if (!ActiveKernels().take_rows(job)) all_valid = false;
+      if (!ActiveKernels().take_rows(job)) {
+        all_valid = false;
+        if (op.fill) FillSkippedRows(job, *op.fill);
+      }
       begin += count;
     }
   });

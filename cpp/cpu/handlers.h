@@ -38,6 +38,7 @@ void SparseStep(const HostCall& call);
 
 inline constexpr NamedHandler kHandlers[] = {
     {"embedding", Embedding},
+    {"take", Embedding},
     {"index_add", IndexAdd},
     {"index_copy", IndexCopy},
     {"gather", Gather},

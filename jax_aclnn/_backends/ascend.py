@@ -19,7 +19,7 @@ _SUFFIX = "_ascend"
 # These only check, order or pack, so the host runs them without a warning.
 _ON_HOST = ("check_index", "check_features", "report", "after", "quantize")
 # These take their portable forms, whose sums are aclnn's.
-_COMPOSED = ("embedding_bag_backward", "pool_features", "feature_terms")
+_COMPOSED = ("take", "embedding_bag_backward", "pool_features", "feature_terms")
 _ONLY_FLOAT32 = ("lerp", "lerp_inplace", "embedding_bag")
 _OPERATORS = {
     "embedding": "aclnnEmbedding",

@@ -49,14 +49,16 @@ def skipping(ids: Array, skipped: Array) -> Array:
     return jnp.where(skipped, ~np.zeros((), ids.dtype), ids)
 
 
-def fill_where(bad: Array, result: Array) -> Array:
-    """Marks values as `jnp.take` does. `bad` has the result's leading axes."""
-    dtype = result.dtype
+def mark_of(dtype: np.dtype) -> np.ndarray:
+    """What `jnp.take` reads for an id that is out of range."""
     if dtype in INEXACT:
-        fill = np.array(np.nan, dtype)
-    else:
-        fill = np.array(dtype.kind == "b" or np.iinfo(dtype).min or np.iinfo(dtype).max, dtype)
-    return jnp.where(with_trailing_axes(bad, result.ndim), fill, result)
+        return np.array(np.nan, dtype)
+    return np.array(dtype.kind == "b" or np.iinfo(dtype).min or np.iinfo(dtype).max, dtype)
+
+
+def fill_where(bad: Array, result: Array) -> Array:
+    """`bad` has the result's leading axes."""
+    return jnp.where(with_trailing_axes(bad, result.ndim), mark_of(result.dtype), result)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_aclnn._core.arrays import positions_along, replicated, zeros_like
-from jax_aclnn._core.backend import Work
-from jax_aclnn._core.bounds import skipping
+from jax_aclnn._core.backend import Call, Work
+from jax_aclnn._core.bounds import mark_of, skipping
 from jax_aclnn._core.partition import (
     INDEXED,
     Labels,
@@ -107,7 +107,7 @@ class Embedding(Indexed[Read, RowParams]):
 
     def jvp(self, x: Read, dx: Tangents, p: RowParams) -> tuple[Array, Array]:
         ids, linear = self._without_padding(x, p)
-        return self(x, p), self(Read(shard_like(dx["table"], x.table, p), ids), linear)
+        return self(x, p), embedding_p(Read(shard_like(dx["table"], x.table, p), ids), linear)
 
     def transpose(self, cotangent: Array, x: Read, linear: Tangents, p: RowParams) -> Tangents:
         ids, p = self._without_padding(x, p)
@@ -122,6 +122,23 @@ class Embedding(Indexed[Read, RowParams]):
 
     def marked(self, result: Array, x: Read, p: RowParams) -> Array:
         return indexed.mark_bad_reads(result, x, p)
+
+
+class Take(Embedding):
+    """`jnp.take`: the kernel itself writes NaN or the like for an id that is out of range."""
+
+    name = "take"
+
+    def call(self, x: Read, p: RowParams) -> Call:
+        call, fill = super().call(x, p), jnp.asarray(mark_of(x.table.dtype))
+        return dataclasses.replace(call, operands={**call.operands, "fill": fill})
+
+    def portable(self, x: Read, p: RowParams) -> Array:
+        return indexed.mark_bad_reads(embedding_p(x, p), x, p.but(raises=True))
+
+    def lower(self, site: Site, x: Read, p: RowParams) -> Array:
+        # On a mesh, a device also skips the ids of rows that it does not hold.
+        return self.portable(x, p) if site.explicit_axes else super().lower(site, x, p)
 
 
 class IndexAdd(Indexed[Write, RowParams]):
@@ -202,5 +219,5 @@ class IndexCopy(Indexed[Write, RowParams]):
         return super().lower(site, x, indexed.for_destination(site, p))
 
 
-embedding_p, index_add_p, index_copy_p = Embedding(), IndexAdd(), IndexCopy()
+embedding_p, take_p, index_add_p, index_copy_p = Embedding(), Take(), IndexAdd(), IndexCopy()
 accumulate(embedding_p, "table")

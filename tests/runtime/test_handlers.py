@@ -66,6 +66,7 @@ KEYED = ROWS | {"reversed": 0, "reduce": "sum"}
 # The last operand of each is one that it cannot do without.
 VALID_CALLS = {
     "embedding": RawCall(named(table=TABLE, ids=IDS), named(values=VALUES), ROWS),
+    "take": RawCall(named(fill=TABLE[0, 0], table=TABLE, ids=IDS), named(values=VALUES), ROWS),
     "index_add": WRITE_ROWS,
     "index_copy": WRITE_ROWS,
     "gather": RawCall(named(table=TABLE, ids=ints(4, 3)), named(values=VALUES), ELEMENTS),

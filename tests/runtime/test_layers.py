@@ -18,6 +18,7 @@ PYTHON_LAYERS = [
     "_sparse",
     "_optim",
     "_guard",
+    "_accelerate",
 ]
 CPP_LAYERS = {
     "core": [],

@@ -18,7 +18,7 @@ from jax_aclnn._core.arrays import replicated
 from jax_aclnn._core.bounds import is_error, skipping
 from jax_aclnn._core.dtypes import FLOATS
 from jax_aclnn._ops.bag_primitives import BAD_ID, bag_p, membership
-from jax_aclnn._ops.embedding_primitives import embedding_p
+from jax_aclnn._ops.embedding_primitives import embedding_p, take_p
 from jax_aclnn._ops.feature_primitives import pool_features_p
 from jax_aclnn._ops.indexed import Read
 from jax_aclnn._sparse.autodiff.control_flow import Values, ValueWalk
@@ -45,7 +45,7 @@ def casting_rows(function: Callable[[Any], Any], wanted: Sequence[bool]) -> Call
 
 
 def _is_lookup(eqn: JaxprEqn) -> bool:
-    reads = eqn.primitive in (embedding_p.primitive, bag_p.primitive)
+    reads = eqn.primitive in (embedding_p.primitive, take_p.primitive, bag_p.primitive)
     return reads and eqn.params["params"].axis == 0
 
 
@@ -100,7 +100,7 @@ def _look_up(eqn: JaxprEqn, table: Cast, arrays: list[Array]) -> Array:
     def cast(rows: Array) -> Array:
         return functools.reduce(lambda x, dtype: x.astype(dtype), table.dtypes, rows)
 
-    if eqn.primitive is embedding_p.primitive:
+    if eqn.primitive is not bag_p.primitive:
         return cast(jaxprs.bind(eqn, [table.parameter, *arrays[1:]])[0])
     # The rows that the bags name become a small table, in which each id is its own position.
     x, p = bag_p.read(eqn, arrays)

@@ -1,0 +1,103 @@
+"""`accelerate`."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.extend.core import jaxprs_in_params
+
+from jax_aclnn._accelerate.plan import Plan
+from jax_aclnn._accelerate.rewrite import accelerated
+from jax_aclnn._core.backend import TARGET_PREFIX
+from jax_aclnn._core.workarounds import checkpoint_of
+from jax_aclnn._walk import jaxprs, walk
+from jax_aclnn._walk.jaxprs import Program
+
+
+def accelerate(fun: Callable[..., Any]) -> Any:
+    """The same function, with its lookups, bags, scatter-adds and message passing on our kernels.
+
+    Results are those of `fun`, up to the order of sums, so no bounds checks are added. It traces
+    `fun` on each call, so use it inside `jax.jit`. The result has a method `explain`,
+    which takes the same arguments and says what became of each gather and scatter.
+
+    >>> fast = ja.accelerate(lambda table, ids: table[ids].mean(1))
+    >>> table, ids = jnp.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]]), jnp.array([[0, -1]])
+    >>> jax.jit(fast)(table, ids).tolist()
+    [[3.0, 4.0]]
+    >>> fast.explain(table, ids).splitlines()[-1]
+    '  gather of float32[3,2] -> embedding_bag'
+    """
+    if not callable(fun):
+        raise TypeError(f"accelerate: fun must be a function, got a {type(fun).__name__}")
+
+    @functools.wraps(fun, updated=())
+    def fast(*args: Any, **kwargs: Any) -> Any:
+        call = _Call(fun, args, kwargs)
+        result, changes = accelerated(call)
+        call.keep(changes)
+        return result
+
+    def explain(*args: Any, **kwargs: Any) -> str:
+        program, _ = jaxprs.traced(_Call(fun, args, kwargs))
+        return "\n".join(_notes(program)) or "It has no gather or scatter."
+
+    fast.explain = explain  # type: ignore[attr-defined]
+    return fast
+
+
+class _Call:
+    """A call of the user's function, which also gives the changes to any nnx object in it.
+
+    nnx refuses to change an object inside a newer trace, so the function gets copies.
+    """
+
+    def __init__(self, *call: Any):
+        self._nnx: Any = sys.modules.get("flax.nnx")
+        self._structure: Any
+        leaves, self._structure = jax.tree.flatten(call, is_leaf=self._is_stateful)
+        self._leaves = dict(enumerate(leaves))
+        self._objects = {i: x for i, x in self._leaves.items() if self._is_stateful(x)}
+
+    def _is_stateful(self, x: Any) -> bool:
+        return bool(self._nnx) and isinstance(x, self._nnx.Pytree | self._nnx.Variable)
+
+    def __call__(self) -> tuple[Any, Any]:
+        copies = self._objects and self._nnx.clone(self._objects)
+        before = self._values(copies)
+        fun, args, kwargs = self._structure.unflatten((self._leaves | copies).values())
+        try:
+            result = fun(*args, **kwargs)
+        except Exception as error:
+            if type(error).__name__ == "TraceContextError":
+                error.add_note("ja.accelerate: pass the nnx module to the function as an argument.")
+            raise
+        after = self._variables(copies)
+        changed = {
+            path: x for path, x in after.items() if before.get(path) is not x.get_raw_value()
+        }
+        return result, changed
+
+    def _variables(self, objects: Any) -> dict[Any, Any]:
+        return dict(self._nnx.to_flat_state(self._nnx.state(objects))) if objects else {}
+
+    def _values(self, objects: Any) -> dict[Any, Any]:
+        return {path: x.get_raw_value() for path, x in self._variables(objects).items()}
+
+    def keep(self, changes: dict[Any, Any]) -> None:
+        if changes:
+            self._nnx.update(self._objects, self._nnx.from_flat_state(changes))
+
+
+def _notes(program: Program) -> Iterator[str]:
+    plan = Plan(program)
+    for eqn in plan.graph.eqns:
+        if note := plan.notes.get(id(eqn)):
+            name = eqn.primitive.name.removeprefix(TARGET_PREFIX)
+            yield jaxprs.place_of(eqn)
+            yield f"  {name} of {eqn.invars[0].aval.str_short()} -> {note}"
+        elif walk.kind_of(eqn):
+            for body in jaxprs_in_params(checkpoint_of(eqn) or eqn.params):
+                yield from _notes(body)
