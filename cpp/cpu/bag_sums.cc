@@ -32,6 +32,21 @@ bool BagSums<Real>::ListEach(const BagInput& given, std::span<const BagRun::Bag>
   int64_t* const rows = lists.rows.data();
   bool all_valid = true;
   int64_t count = 0;
+  if (!weights && !input.wraps && input.padding < 0) {  // Padded bags get a loop of their own.
+    int64_t total = 0;
+    input.ids.Visit([&](const auto* ids) {
+      for (size_t b = 0; b < bags.size(); ++b) {
+#pragma GCC unroll 4
+        for (int64_t k = bags[b].begin, end = bags[b].end; k < end; ++k) {
+          rows[count] = ids[k];
+          count += InRange(ids[k], input.bound);
+        }
+        lists.ends[b] = count;
+        total += bags[b].end - bags[b].begin;
+      }
+    });
+    return count == total;
+  }
   for (size_t b = 0; b < bags.size(); ++b) {
     for (int64_t k = bags[b].begin, end = bags[b].end; k < end; ++k) {
       const int64_t row = rows[count] = RowOf(input, input.ids[k]);

@@ -76,7 +76,7 @@ class Walk {
     int64_t slices = 1;  // Of each tile, along the indexed axis.
     int64_t staging_bytes = 0;
     const char* initial = nullptr;  // As in ElementBox.
-    bool stream = false;
+    bool stream = false, pads = false;
     Reduction reduction = Reduction::kSum;
   };
 
@@ -95,6 +95,7 @@ class Walk {
         box.staging = staging.get();
         if (options.initial) box.initial = options.initial + (box.table - op_.table.data);
         box.stream = options.stream;
+        box.pads = options.pads;
         box.reduction = options.reduction;
         if (!kernel(box)) all_valid = false;
         unit += box.lines;
@@ -280,6 +281,7 @@ void Gather(const HostCall& call) {
   if (walk.gains_from_packing(size)) options.staging_bytes = walk.tile_cells() * size;
   options.initial = op.table.data;
   options.stream = PrepareResult(op.values);
+  options.pads = index.pads();
   if (!walk.Run(call.workers(), ActiveKernels().gather, options)) index.Check(call.workers());
 }
 

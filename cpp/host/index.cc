@@ -76,8 +76,7 @@ bool AllInRange(Ids ids, int64_t count, int64_t bound, int least) {
 
 int64_t FirstBadId(Ids ids, Dtype dtype, int64_t begin, int64_t end, int64_t bound,
                    OutOfRange mode) {
-  const bool is_signed = dtype == Dtype::kInt32 || dtype == Dtype::kInt64;
-  const int least = mode == OutOfRange::kPad && is_signed ? -1 : 0;
+  const int least = Pads(dtype, mode) ? -1 : 0;
   if (mode == OutOfRange::kIgnore || AllInRange(ids + begin, end - begin, bound, least)) return end;
   while (begin < end && least <= ids[begin] && ids[begin] < bound) ++begin;
   return begin;

@@ -16,6 +16,11 @@ Ids IdsOf(const Buffer& buffer);
 // Whether they all lie in [least, bound), where `least` is 0 or -1.
 bool AllInRange(Ids ids, int64_t count, int64_t bound, int least = 0);
 
+// Whether an id of -1 is padding.
+inline bool Pads(Dtype dtype, OutOfRange mode) {
+  return mode == OutOfRange::kPad && (dtype == Dtype::kInt32 || dtype == Dtype::kInt64);
+}
+
 // The position of the first id in [begin, end) that is an error in that mode, or else `end`.
 int64_t FirstBadId(Ids ids, Dtype dtype, int64_t begin, int64_t end, int64_t bound,
                    OutOfRange mode);
@@ -40,6 +45,7 @@ class Index {
   Index(const Index&) = delete;
 
   Ids ids() const { return ids_; }
+  bool pads() const { return Pads(arg_.buffer.dtype, arg_.out_of_range); }
 
   bool AllInRange(int64_t begin, int64_t end) const {
     return jax_aclnn::AllInRange(ids_ + begin, end - begin, arg_.bound);

@@ -35,6 +35,20 @@ def test_padding_takes_no_part_in_a_result_or_a_gradient(backend, rng, op):
     check_gradient(call)
 
 
+@pytest.mark.x64
+@pytest.mark.needs(Promise.KERNELS)
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "float64", "complex128"])
+@pytest.mark.parametrize("id_dtype", ["int32", "int64"])
+def test_padding_reads_zeros_whatever_the_size_of_an_element(backend, rng, dtype, id_dtype):
+    table = rng.integers(-99, 99, (7, 63)).astype(dtype)
+    ids = rng.integers(-1, 7, (300, 63), id_dtype)
+    taken = np.where(ids < 0, 0, np.take_along_axis(table, ids, 0)).astype(dtype)
+    assert_equal(ja.gather(table, 0, ids, out_of_range="pad"), taken)
+    for rows in (table, table[:, :3]):
+        expected = np.where(ids[:, :1] < 0, 0, rows[ids[:, 0]]).astype(dtype)
+        assert_equal(ja.embedding(rows, ids[:, 0], out_of_range="pad"), expected)
+
+
 def test_an_edge_that_is_padded_at_either_end_leaves_a_mean(backend):
     edges = i32([0, -1, 2, 1]), i32([0, 0, -1, 0])
     reductions = [{"reduce": reduce, "out_of_range": "pad"} for reduce in ("mean", "max")]

@@ -69,6 +69,22 @@ bool TakeEach(const RowTake job, const Id* ids, const Copy copy) {
   return all_valid;
 }
 
+// The same for short rows, with no branch for the processor to guess: padding copies zeros.
+template <typename Id, typename Copy>
+bool TakeEachPadded(const RowTake job, const Id* ids, const Copy copy) {
+  alignas(kCacheLineBytes) static constexpr char kZeros[RowPrefetcher::kMostBytes] = {};
+  const uintptr_t zeros = reinterpret_cast<uintptr_t>(kZeros);
+  for (int64_t k = 0; k < job.count; ++k) {
+    const int64_t id = ids[k];
+    if (__builtin_expect(static_cast<uint64_t>(id) + 1 > static_cast<uint64_t>(job.bound), false))
+      return TakeEach(job, ids, copy);
+    const uintptr_t row = AddressOfRow(job.table, id, job.row_bytes);
+    copy(job.to + k * job.row_bytes,
+         reinterpret_cast<const char*>(row + ((zeros - row) & (id >> 63))), k);
+  }
+  return true;
+}
+
 INLINE bool Streams(const RowTake& job) {
   return job.stream && CanStream(job.to) && job.row_bytes % kStreamAlignment == 0;
 }
@@ -106,10 +122,11 @@ bool TakeShortRows(const RowTake job, const Id* ids) {
   const int64_t ahead = prefetch.distance();
   const int64_t fetched = job.bound * job.row_bytes > kCachedTableBytes ? job.count - ahead : 0;
   const auto take = [&](auto copy) {
-    return TakeEach(job, ids, [=](char* to, const char* from, int64_t k) INLINE_LAMBDA {
+    const auto each = [=](char* to, const char* from, int64_t k) INLINE_LAMBDA {
       if (k < fetched) prefetch(ids[k + ahead]);
       copy(to, from);
-    });
+    };
+    return job.pads ? TakeEachPadded(job, ids, each) : TakeEach(job, ids, each);
   };
   const int64_t bytes = job.row_bytes;
   if (!Streams(job) || bytes % kCacheLineBytes == 0) return WithRowCopier(bytes, take);

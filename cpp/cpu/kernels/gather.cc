@@ -89,14 +89,14 @@ class Block {
 
   // Checks and scales the ids with vectors, which leaves each visit without a branch. That is as
   // fast as a gather instruction, and serves sums and elements of any size too. If this returns
-  // false, VisitEach() must serve.
-  template <typename Id>
+  // false, VisitEach() must serve. With kPads, an id of -1 counts as 0.
+  template <bool kPads, typename Id>
   INLINE bool FindOffsets(const Id* ids, int64_t count, uint32_t* __restrict offsets) const {
     using Unsigned = std::make_unsigned_t<Id>;
     const uint32_t stride = stride_;
     Unsigned largest = 0;
     for (int64_t i = 0; i < count; ++i) {
-      const Unsigned id = ids[i];
+      const Unsigned id = kPads && ids[i] == -1 ? 0 : ids[i];
       largest = id > largest ? id : largest;
       offsets[i] = static_cast<uint32_t>(id) * stride + bases_[i];
     }
@@ -224,6 +224,22 @@ INLINE bool FillsCacheLines(const ElementBox& box, const Block& block) {
          0;
 }
 
+// Sets to zero each value whose id is -1.
+template <typename Id>
+INLINE void ZeroPadding(char* __restrict values, int64_t size, const Id* ids, int64_t count) {
+  const auto zero = [&](auto bits, int64_t words) INLINE_LAMBDA {
+    using Bits = decltype(bits);
+    for (int64_t i = 0; i < count * words; ++i) {
+      char* const word = values + i * sizeof(Bits);
+      Write(word, static_cast<Bits>(Read<Bits>(word) & -(ids[i / words] >= 0)));
+    }
+  };
+  if (size == 1) return zero(uint8_t{}, 1);
+  if (size == 2) return zero(uint16_t{}, 1);
+  if (size == 4) return zero(uint32_t{}, 1);
+  size == 8 ? zero(int64_t{}, 1) : zero(int64_t{}, 2);
+}
+
 // kVisit is visitor.visit, if that is to be inlined.
 template <auto kVisit = nullptr, typename Id>
 bool VisitBoxBy(const ElementBox box, const Visitor& visitor, bool reads, const Id* box_ids) {
@@ -234,6 +250,7 @@ bool VisitBoxBy(const ElementBox box, const Visitor& visitor, bool reads, const 
   const Block block(box, staging ? box.columns : box.strides.table);
   const bool is_tile = box.strides.values > box.columns;
   const int64_t ahead = is_tile ? kTileRowsAhead * box.strides.values : kVisitsAhead;
+  const bool pads = reads && box.pads;
   const bool stream = reads && box.stream && FillsCacheLines(box, block);
   // Random visits defeat the hardware prefetcher, so each block fetches as many cells of the next
   // line's table. That pays if the visits would touch most of it, and not much else.
@@ -259,7 +276,8 @@ bool VisitBoxBy(const ElementBox box, const Visitor& visitor, bool reads, const 
         alignas(kCacheLineBytes) char gathered[kMostVisits * sizeof(Complex<double>)];
         alignas(kCacheLineBytes) uint32_t offsets[kMostVisits];
         char* const visited = stream ? gathered : values;
-        if (block.FindOffsets(ids, count, offsets)) {
+        if (pads ? block.FindOffsets<true>(ids, count, offsets)
+                 : block.FindOffsets<false>(ids, count, offsets)) {
           if (block.uncached) {
 #pragma GCC unroll 4
             for (int64_t i = 0; i < count; ++i)
@@ -272,6 +290,7 @@ bool VisitBoxBy(const ElementBox box, const Visitor& visitor, bool reads, const 
           } else {
             visitor.visit(visitor, cells, offsets, visited, count, pace);
           }
+          if (pads) ZeroPadding(visited, size, ids, count);
         } else {
           all_valid &=
               visitor.visit_each(visitor, block, cells, {ids, sizeof(Id) == 8}, visited, count);

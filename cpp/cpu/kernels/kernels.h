@@ -31,6 +31,7 @@ struct RowTake {
   char* to;
   const char* table;
   Ids ids;
+  bool pads = false;  // Ids of -1 are common, and need not be reported.
   int64_t count, bound, row_bytes;
   bool stream;
 };
@@ -53,7 +54,8 @@ struct ElementBox {
   // What each line's table holds at first: memory laid out like `table`, or null for zeros. Without
   // `staging` it must be `table`.
   const char* initial;
-  bool stream;  // The values of a gather.
+  bool stream;        // The values of a gather.
+  bool pads = false;  // As in RowTake.
   Reduction reduction = Reduction::kSum;
 };
 
