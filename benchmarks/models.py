@@ -92,7 +92,6 @@ def keras_pooling(rows: int, width: int, batch: int, length: int) -> Model:
     import keras
 
     layers = [keras.layers.Embedding(rows, width), keras.layers.GlobalAveragePooling1D()]
-    layers.append(keras.layers.Dense(4))
     model = keras.Sequential(
         [keras.Input((length,), dtype="int32"), *layers, keras.layers.Dense(4)]
     )
