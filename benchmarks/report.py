@@ -83,8 +83,9 @@ KINDS: dict[str, tuple[Callable[[Row], Cells], str]] = {
             "Without": _number(row["ms"][0]),
             "With": _number(row["ms"][1]),
             "Times as long": f"{row['ratio']:.3f}",
+            "Temporaries, MiB": " to ".join(f"{n / 2**20:.1f}" for n in row.get("temporaries", ())),
         },
-        "Times are medians in ms. The last column is the median of the rounds' own ratios.",
+        "Times are medians in ms. Times as long is the median of the rounds' own ratios.",
     ),
     "interrupts": (
         lambda row: {name: f"{n} of {row['count']}" for name, n in row["whole"].items()},

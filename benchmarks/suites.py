@@ -12,6 +12,8 @@ from typing import Any
 
 import jax
 
+import jax_aclnn as ja
+
 from . import (
     columns,
     gpu,
@@ -23,6 +25,7 @@ from . import (
     measure,
     models,
     programs,
+    research,
     retrieval,
     safety,
     tables,
@@ -493,6 +496,23 @@ def _gpu_cases() -> dict[str, gpu.Case]:
 GPU = _gpu_cases()
 
 
+RESEARCH = {
+    "dot products of 256 gradients, 5,000 rows": timed(research.dot_products, 5000),
+    "per-example clipping, 5,000 rows": timed(research.clipping, 5000),
+    "Hessian-vector product, 1M rows": timed(research.hessian_product, M, temporaries=True),
+    "hypergradient through 20 steps of SGD, 100,000 rows": timed(
+        research.hypergradient, 100_000, 20, ja.optim.sgd, temporaries=True
+    ),
+    **{
+        f"{build.__name__}, 1M to 10M rows": functools.partial(research.growth, build, M, 10 * M)
+        for build in (research.dot_products, research.clipping, research.hessian_product)
+    },
+    "hypergradient through Adagrad on 1M rows, from 2 to 20 steps": functools.partial(
+        research.growth, functools.partial(research.hypergradient, M), 2, 20
+    ),
+}
+
+
 def model_cases(builders: Mapping[str, Any]) -> dict[str, Case]:
     return {
         f"{name}, {'gradient' if gradient else 'forward'}": timed(models.passes, build, gradient)
@@ -511,6 +531,7 @@ SUITES = {
     "other-programs": Suite(program_cases(400_000, 24, 30_000, 300), rounds=9),
     "models": Suite(model_cases(models.GAINING)),
     "other-models": Suite(model_cases(models.OTHERS) | models.COSTS, rounds=15),
+    "research": Suite(RESEARCH),
     "safety": Suite(safety.CASES, turn_seconds=0.03, rounds=21),
     "scaling": Suite(SCALING),
     # With a fixed, low threshold, glibc maps each large block afresh and unmaps it once freed.

@@ -12,6 +12,7 @@ from jax_aclnn._guard.step import guard
 from jax_aclnn._host_tables import HostTables
 from jax_aclnn._info import __version__, info
 from jax_aclnn._keys.key_map import KeyMap
+from jax_aclnn._ops import taylor  # noqa: F401
 from jax_aclnn._ops.embedding import embedding, index_add, index_copy, index_select
 from jax_aclnn._ops.embedding_bag import embedding_bag
 from jax_aclnn._ops.gather import gather, scatter_add

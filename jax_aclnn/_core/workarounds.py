@@ -231,6 +231,11 @@ def is_zeros(value: ir.Value) -> bool:
     return any(zero in text for zero in ("dense<0.000000e+00>", "dense<0>"))
 
 
+def is_differentiated(x: Array) -> bool:
+    """Whether `x` is traced by `jax.jvp`, or by `jax.linearize`, whose tracer is private."""
+    return isinstance(x, jax.core.Tracer) and "tangent" in dir(type(x))
+
+
 def on_bits(move: Callable[..., Array], *arrays: Array) -> Array:
     """Calls `move`, which only copies values. With JAX 0.10, XLA would widen a whole bfloat16
     table to scatter into it on the CPU, so those go as integers, which costs at most a plain copy.

@@ -20,7 +20,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_aclnn._core.arguments import Raises
-from jax_aclnn._core.arrays import reshaped_from, shard_as
+from jax_aclnn._core.arrays import positions_along, reshaped_from, shard_as, spec_of
 from jax_aclnn._core.backend import Call, Work
 from jax_aclnn._core.bounds import checked_ids, fill_where, in_range, is_error, mode_of, skipping
 from jax_aclnn._core.dtypes import HALVES, widened
@@ -303,6 +303,28 @@ class EdgeDots(OnEdges):
         if "rows" in linear:
             return {"rows": _reversed(weighted, p, x.pooled)}
         return {"pooled": edge_reduce_p(weighted, p)[0]}
+
+    def batch(self, batch: Batch[Edges], x: Edges, p: EdgeParams) -> tuple[Array, int]:
+        """Where it can, it joins the examples' graphs into one, and so repeats no unmapped rows."""
+        is_sharded = any(any(spec_of(each)) for each in x.flatten()[1])
+        if p.axis or p.raises or x.sender_keys is not None or is_sharded:
+            return super().batch(batch, x, p)
+
+        def joined(rows: str, ids: str) -> tuple[Array, Array]:
+            own, table = batch.stacked(ids), x.by_name()[rows]
+            if batch.maps(rows):
+                count = (table := batch.stacked(rows)).shape[1]
+                shifted = own + positions_along(own, 0, own.dtype) * count
+                own, table = skipping(shifted, ~in_range(own, count)), lax.collapse(table, 0, 2)
+            return table, own
+
+        (rows, senders), (pooled, receivers) = (
+            joined("rows", "senders"),
+            joined("pooled", "receivers"),
+        )
+        edges = Edges(rows, senders.ravel(), receivers.ravel(), pooled=pooled)
+        dots = self(edges, p.but(bound=len(pooled)))
+        return dots.reshape(*senders.shape, dots.shape[-1]), 0
 
     def lower(self, site: Site, x: Edges, p: EdgeParams) -> Array:
         return super().lower(site, _with_heads(x, p), p)

@@ -24,7 +24,7 @@ from jax_aclnn._core.partition import (
 )
 from jax_aclnn._core.primitive import Batch, Tangents
 from jax_aclnn._core.site import Site
-from jax_aclnn._core.workarounds import accumulate, on_bits, shard_like
+from jax_aclnn._core.workarounds import accumulate, on_bits, order_after, shard_like
 from jax_aclnn._ops import indexed, portable
 from jax_aclnn._ops.indexed import Indexed, IndexParams, Read, Write
 
@@ -195,12 +195,14 @@ class IndexCopy(Indexed[Write, RowParams]):
 
     def transpose(self, cotangent: Array, x: Write, linear: Tangents, p: RowParams) -> Tangents:
         ids, p = self.checked(x.but(table=cotangent), p).ids, p.but(raises=False)
+        is_a_step = p.distinct
         if not p.distinct:
             ids, p = self._winners(ids, cotangent.shape[p.axis], p), p.but(distinct=True)
-        return {
-            "table": self(Write(cotangent, ids, zeros_like(x.values)), p),
-            "values": embedding_p(Read(cotangent, ids), p),
-        }
+        rows = embedding_p(Read(cotangent, ids), p)
+        # XLA then clears the rows in place, so a hypergradient copies no state at each step.
+        if is_a_step and isinstance(rows, jax.core.Tracer):
+            ids += order_after([rows], p.backend).astype(ids.dtype)
+        return {"table": self(Write(cotangent, ids, zeros_like(x.values)), p), "values": rows}
 
     def _winners(self, ids: Array, bound: int, p: RowParams) -> Array:
         """The ids, without those that a later one overwrites."""

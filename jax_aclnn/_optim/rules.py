@@ -58,7 +58,9 @@ def _like(x: Array, setting: Array) -> Array:
 
 
 def _adaptive_rate(named: Named, squares: Array) -> Array:
-    return -_like(squares, named["rate"]) / (jnp.sqrt(squares) + _like(squares, named["eps"]))
+    # A cell that has had no gradient takes no step, so the root's infinite slope must not count.
+    root = jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
+    return -_like(squares, named["rate"]) / (root + _like(squares, named["eps"]))
 
 
 def _squared(gradient: Array, state: State, row_axis: int) -> Array:

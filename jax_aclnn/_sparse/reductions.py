@@ -8,7 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_aclnn._core.dtypes import HALVES, INEXACT
+from jax_aclnn._core import arguments
+from jax_aclnn._core.arguments import ArrayInput
+from jax_aclnn._core.arrays import sharded_as_rows_of, with_trailing_axes
+from jax_aclnn._core.dtypes import HALVES, INEXACT, widened
 from jax_aclnn._core.workarounds import widen
 from jax_aclnn._sparse.row_grad import (
     RowGrad,
@@ -31,30 +34,52 @@ def _map(sparse: Callable[[RowGrad], RowGrad], dense: Callable[[Array], Array], 
     return jax.tree.map(each, tree, is_leaf=is_row_grad)
 
 
-def sum(tree: Any) -> Any:
+def sum(tree: Any, weights: ArrayInput | None = None) -> Any:
     """Sums each leaf over its leading axis, along which `scan`, `lax.map` or `vmap` stacked it.
+
+    `weights` has a factor for each position on that axis.
 
     >>> gradient = ja.sparse.grad(lambda table, ids: ja.embedding(table, ids).sum())
     >>> stacked = jax.lax.map(lambda ids: gradient(jnp.zeros((3, 1)), ids), jnp.array([[0], [2]]))
-    >>> ja.sparse.sum(stacked).to_dense().tolist()
-    [[1.0], [0.0], [1.0]]
+    >>> ja.sparse.sum(stacked, [1.0, 0.5]).to_dense().tolist()
+    [[1.0], [0.0], [0.5]]
     """
+    if weights is not None:
+        weights = arguments.as_array("sparse.sum", "weights", weights)
+        if weights.ndim != 1 or weights.dtype.kind == "c":
+            raise ValueError(
+                f"sparse.sum: weights must be 1-D and real, got {jax.typeof(weights).str_short()}"
+            )
 
     def dense(x: Array) -> Array:
         if x.ndim == 0:
             raise ValueError("sparse.sum: each leaf must have a leading axis, got a scalar")
-        return x.sum(0)
+        return (x if weights is None else x * _for_each(weights, x, x.ndim)).sum(0)
 
-    return _map(_sum_of_stack, dense, tree)
+    return _map(functools.partial(_sum_of_stack, weights), dense, tree)
 
 
-def _sum_of_stack(stack: RowGrad) -> RowGrad:
+def _for_each(weights: Array, stack: Array, rank: int) -> Array:
+    """The weights, to multiply the first `rank` axes of a stack."""
+    if weights.shape != stack.shape[:1]:
+        raise ValueError(
+            f"sparse.sum: weights must have one number for each of the {stack.shape[0]} examples, "
+            f"got shape {weights.shape}"
+        )
+    own = weights.astype(widened(stack.real.dtype)) if stack.dtype in INEXACT else weights
+    return with_trailing_axes(sharded_as_rows_of(own, stack), rank)
+
+
+def _sum_of_stack(weights: Array | None, stack: RowGrad) -> RowGrad:
     if not is_stacked(stack):
         raise ValueError(f"sparse.sum: each leaf must be a stack of gradients, got {stack}")
     layout = layout_of(stack)
     if len(stack.shape) > len(layout.shape) + 1:
-        return jax.vmap(_sum_of_stack, 1)(stack)
-    return from_terms(layout, stack.dtype, unstacked(merged_terms_of(stack)))
+        return jax.vmap(functools.partial(_sum_of_stack, weights), 1)(stack)
+    terms = merged_terms_of(stack)
+    if weights is not None:
+        terms = terms.but(scales=terms.scale_values() * _for_each(weights, terms.rows, 2))
+    return from_terms(layout, stack.dtype, unstacked(terms))
 
 
 def psum(tree: Any, axis_name: Hashable) -> Any:

@@ -32,7 +32,10 @@ from jax_aclnn._core.arrays import (
     varying_axes,
 )
 from jax_aclnn._core.dtypes import HALVES, INEXACT, widened
-from jax_aclnn._core.workarounds import seal, unseal, widen
+from jax_aclnn._core.workarounds import is_differentiated, seal, unseal, widen
+from jax_aclnn._ops.embedding_primitives import embedding_p
+from jax_aclnn._ops.indexed import Read
+from jax_aclnn._ops.portable import zero_unless
 from jax_aclnn._sparse import shortcuts
 from jax_aclnn._sparse.donation import replacing
 from jax_aclnn._sparse.remedies import NamesCures, refuse_norms_of_optax
@@ -166,6 +169,31 @@ class RowGrad(metaclass=NamesCures):
             raise TypeError(f"Cannot cast {self} to {dtype}. Use .to_dense().")
         return self if dtype == self.dtype else with_values(self, widen(self.values).astype(dtype))
 
+    def __getitem__(self, positions: Any) -> "RowGrad":
+        """From a stack: the gradients at an integer, a slice or an array of positions."""
+        if not is_stacked(self) or isinstance(positions, tuple):
+            raise TypeError(
+                f"Only the first axis of a stack of gradients can be indexed, and this is {self}. "
+                "For rows, use .indices and .values, or .to_dense()."
+            )
+        op, count = "RowGrad", self.shape[0]
+        if isinstance(positions, slice) or not isinstance(positions, Array):
+            positions = np.arange(count)[positions]  # It raises the IndexError that ends a loop.
+        at, _ = arguments.prepare_ids(op, "positions", jnp.asarray(positions), "raise", count)
+        at, p = jnp.where(at < 0, at + count, at), term_params(self).for_rows().but(raises=True)
+        ids, rows = (embedding_p(Read(x, at), p) for x in (self.indices, self.values))
+        return _assembled(self._structure, _sealed(ids, layout_of(self)), rows)
+
+    def _of_rows(self, rows: slice) -> "RowGrad":
+        """The gradient of a part of the table, in that part's own ids."""
+        if is_stacked(self):
+            return jax.vmap(lambda each: each._of_rows(rows))(self)
+        (shape, spec), count = layout_of(self), rows.stop - rows.start
+        layout = Layout((count, *shape[1:]), (None, *spec[1:]))
+        ids = layout.padded(self.indices - rows.start)
+        structure = Structure(layout, len(ids), [])
+        return _assembled(structure, _sealed(ids, layout), zero_unless(ids < count, self.values))
+
     def __mul__(self, factor: Any) -> "RowGrad":
         return self._scaled(operator.mul, factor)
 
@@ -251,7 +279,9 @@ def _flatten(gradient: RowGrad) -> tuple[list[tuple[Any, Any]], Structure]:
     origins: list[Any] = []
     if isinstance(rows, Array) and isinstance(sealed, Array):
         refuse_norms_of_optax()
-        origins = [(weakref.ref(sealed), weakref.ref(rows))]
+        # `jax.linearize` makes tangents of this structure later, when nothing else holds the ids.
+        own_ids = (lambda: sealed) if is_differentiated(rows) else weakref.ref(sealed)
+        origins = [(own_ids, weakref.ref(rows))]
     elif isinstance(rows, Array) and sealed is None:  # A filter has put the ids aside.
         own_rows = weakref.ref(rows)
         origins = [(structure.origins[0][0] if structure.origins else own_rows, own_rows)]
@@ -261,12 +291,19 @@ def _flatten(gradient: RowGrad) -> tuple[list[tuple[Any, Any]], Structure]:
 
 
 def _unflatten(structure: Structure, leaves: Any) -> RowGrad:
-    if structure.mixes_ids(*leaves):
+    sealed, rows = leaves
+    # JAX gives ids a tangent with no values. A tangent names the rows that its primal does.
+    if getattr(sealed, "dtype", None) == jax.float0 and structure.origins:
+        primal = structure.origins[0][0]()
+        return _assembled(
+            structure, primal if getattr(primal, "shape", 0) == sealed.shape else sealed, rows
+        )
+    if structure.mixes_ids(sealed, rows):
         raise ValueError(
             "A map over the float leaves of two RowGrads would pair the rows of different ids. "
             "Treat each RowGrad as a leaf (is_leaf) and add them with +, or use ja.sparse.sum."
         )
-    return _assembled(structure, *leaves)
+    return _assembled(structure, sealed, rows)
 
 
 jax.tree_util.register_pytree_with_keys(RowGrad, _flatten, _unflatten)

@@ -1,7 +1,7 @@
 """The static part of a `RowGrad`: its table's layout, and the data of its pytree node."""
 
 import dataclasses
-import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -50,7 +50,7 @@ class Structure:
     count: int
     # Weak references to pairs of leaves (ids, rows). The first pair is this RowGrad's own. The
     # others are from the structures that this one has been compared with.
-    origins: list[tuple["weakref.ref[Any]", "weakref.ref[Any]"]]
+    origins: list[tuple[Callable[[], Any], Callable[[], Any]]]
     # True if a filter such as `eqx.partition` has replaced the ids with None. Two such RowGrads are
     # known to name the same rows only if their float leaves are the same object.
     lacks_ids: bool = False

@@ -1,5 +1,6 @@
 """`TableSet`: many tables, stored and read as a few arrays."""
 
+import operator
 import pkgutil
 import types
 from collections.abc import Collection, Mapping, Sequence
@@ -145,13 +146,24 @@ class TableSet:
         return params
 
     def unpack(self, params: Mapping[str, Any]) -> dict[str, Any]:
-        """Each table by its name: the inverse of `pack`."""
-        stored, tables = self._stored("TableSet.unpack", params), {}
+        """Each table by its name: the inverse of `pack`.
+
+        Of sparse gradients, it gives a `RowGrad` for each table, in that table's own ids.
+        """
+        op, tables = "TableSet.unpack", {}
+        self._check_layout(op, params)
+        check_names(op, "parameter", params, self._stacks)
         for key, stack in self._stacks.items():
-            whole = jax.tree.map(lambda x: replicated(x, 1), stored[key])
+            whole, shape = params[key], (stack.spec.rows, stack.spec.width)
+            if not (is_sparse := hasattr(whole, "_of_rows")):  # RowGrad is of a higher layer.
+                whole = _as_stored(op, key, whole, stack.spec, any_float=True)
+                whole = jax.tree.map(lambda x: replicated(x, 1), whole)
+            elif whole.shape[-2:] != shape:
+                raise ValueError(f"{op}: the table {key!r} must have shape {shape}, got {whole}")
             for name, first in stack.first_rows.items():
                 rows = slice(first, first + self._tables[name].rows)
-                tables[name] = jax.tree.map(lambda x, rows=rows: x[rows], whole)
+                part = operator.itemgetter(rows)
+                tables[name] = whole._of_rows(rows) if is_sparse else jax.tree.map(part, whole)
         return {name: tables[name] for name in self._tables}
 
     def view(self, params: Mapping[str, Any], table: str) -> TableView:
