@@ -70,13 +70,23 @@ def _of_row_grads(a: RowGrad, b: RowGrad) -> Array:
     dtype = widened(jnp.result_type(a.dtype, b.dtype))
     if has_no_ids(a) or has_no_ids(b):
         return jnp.zeros((), dtype)
-    # For each id of `a`, the first position of that id in `b`, which has its whole sum, or -1.
-    ordered, order = lax.sort((b.indices, positions_along(b.indices, 0)), is_stable=True)
-    at = jnp.searchsorted(ordered[:-1], a.indices, method="scan_unrolled")
-    matches = jnp.where((ordered[at] == a.indices) & (a.indices < a.shape[0]), order[at], -1)
+    matches = _positions(a.indices, b.indices, a.shape[0])
     first, second = (widen(x.values).astype(dtype) for x in (a, b))
     if dtype not in FLOATS:
         return _of_arrays(first, term_params(b).take(second, matches))
     edges = Edges(second, matches, positions_along(matches, 0), pooled=shard_as(first, second))
     p = EdgeParams(op="sparse.vdot", backend=current_backend(), bound=len(first), raises=False)
     return edge_dots_p(edges, p).sum()
+
+
+def _positions(ids: Array, among: Array, padding: int) -> Array:
+    """For each id, its first position in `among`, which has its whole sum, or else -1.
+
+    It bisects by itself, because `jnp.searchsorted` fails under a `vmap` over a sharded axis.
+    """
+    ordered, order = lax.sort((among, positions_along(among, 0)), is_stable=True)
+    at, length = jnp.zeros_like(ids, "int32"), len(among)
+    while length > 1:
+        half = length // 2
+        at, length = jnp.where(ordered[at + (half - 1)] < ids, at + half, at), length - half
+    return jnp.where((ordered[at] == ids) & (ids != padding), order[at], -1)

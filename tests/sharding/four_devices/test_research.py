@@ -13,7 +13,8 @@ from sparse.test_research import assert_near, dense_grad, forward, hypergradient
 TABLE, VECTOR = np.random.default_rng(0).standard_normal((2, 8, 4), "float32")
 IDS, WEIGHTS = i32([[4, 1, 4], [2, 1, 6], [0, 0, 7], [6, 4, 2]]), f32([1, 0.5, 0, -2])
 LAYOUTS = [
-    ("explicit", P("x"), P("x"), "float32"),
+    ("explicit", P("x"), P(), "float32"),
+    ("explicit", P(), P("x"), "float32"),
     ("explicit", P(None, "x"), P(), "bfloat16"),
     ("auto", P("x"), P("x"), "float32"),
 ]
