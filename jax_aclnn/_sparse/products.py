@@ -70,7 +70,7 @@ def _of_row_grads(a: RowGrad, b: RowGrad) -> Array:
     dtype = widened(jnp.result_type(a.dtype, b.dtype))
     if has_no_ids(a) or has_no_ids(b):
         return jnp.zeros((), dtype)
-    matches = _positions(a.indices, b.indices, a.shape[0])
+    matches = _positions(a.indices, b)
     first, second = (widen(x.values).astype(dtype) for x in (a, b))
     if dtype not in FLOATS:
         return _of_arrays(first, term_params(b).take(second, matches))
@@ -79,14 +79,15 @@ def _of_row_grads(a: RowGrad, b: RowGrad) -> Array:
     return edge_dots_p(edges, p).sum()
 
 
-def _positions(ids: Array, among: Array, padding: int) -> Array:
-    """For each id, its first position in `among`, which has its whole sum, or else -1.
+def _positions(ids: Array, gradient: RowGrad) -> Array:
+    """For each id, its first position in `gradient`, which has its whole sum, or else -1.
 
     It bisects by itself, because `jnp.searchsorted` fails under a `vmap` over a sharded axis.
     """
+    among, take = gradient.indices, term_params(gradient).take
     ordered, order = lax.sort((among, positions_along(among, 0)), is_stable=True)
     at, length = jnp.zeros_like(ids, "int32"), len(among)
     while length > 1:
         half = length // 2
-        at, length = jnp.where(ordered[at + (half - 1)] < ids, at + half, at), length - half
-    return jnp.where((ordered[at] == ids) & (ids != padding), order[at], -1)
+        at, length = jnp.where(take(ordered, at + (half - 1)) < ids, at + half, at), length - half
+    return jnp.where((take(ordered, at) == ids) & (ids < gradient.shape[0]), take(order, at), -1)
