@@ -119,6 +119,7 @@ def interrupts(count: int, _: Method) -> Row:
     """Presses Ctrl-C at random moments of a loop, and counts how often the model is still whole."""
     own, rng = one_table(16_384), np.random.default_rng(0)
     start, whole = own.model, {}
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     for name, step in {"unguarded": own.step, "guarded": ja.guard(own.step)}.items():
         model, whole[name] = step(jax.tree.map(jnp.copy, start), own.batches[0])[0], 0
         for delay in rng.uniform(0.005, 0.05, count):

@@ -34,7 +34,7 @@ class Embedding(eqx.nn.Embedding):
     >>> layer(3).shape, layer([[3, 1, 3]]).shape
     ((8,), (1, 3, 8))
     >>> ja.sparse.grad(lambda layer: layer([3, 1, 3]).sum())(layer).weight
-    RowGrad(shape=(1000, 8), dtype=float32)
+    RowGrad(shape=(1000, 8), dtype=float32, 2 rows: ...)
     """
 
     # Options are static, because Equinox would store an integer leaf in its checkpoints.

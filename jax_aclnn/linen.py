@@ -41,7 +41,7 @@ class Embed(nn.Embed):
     >>> layer.apply(variables, [[3, 1, 3]]).shape
     (1, 3, 8)
     >>> ja.sparse.grad(lambda v: layer.apply(v, [3, 1, 3]).sum())(variables)
-    {'params': {'embedding': RowGrad(shape=(1000, 8), dtype=float32)}}
+    {'params': {'embedding': RowGrad(shape=(1000, 8), dtype=float32, 2 rows: ...)}}
     """
 
     padding_idx: int | None = None

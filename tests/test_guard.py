@@ -2,7 +2,6 @@
 
 import functools
 import signal
-import threading
 import time
 
 import jax
@@ -221,9 +220,7 @@ def test_an_equinox_model_and_its_donated_batch_survive():
 
 
 @pytest.mark.parametrize("calls", [1, 3], ids=["in the last step", "in a loop"])
-def test_ctrl_c_during_a_step_arrives_once_its_results_are_assigned(calls):
-    if threading.current_thread() is not threading.main_thread():
-        pytest.skip("only the main thread handles signals")
+def test_ctrl_c_during_a_step_arrives_once_its_results_are_assigned(ctrl_c, calls):
     jitted = jax.jit(lambda x: x + 1, donate_argnums=0)
 
     def interrupted(x):

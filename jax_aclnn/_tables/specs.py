@@ -124,9 +124,9 @@ class Ragged:
     def with_ids(self, ids: ArrayInput) -> "Ragged":
         """The same bags and weights, with other ids.
 
-        >>> tags = ja.Ragged.from_lists([["a"], [], [7]], keys=True)
+        >>> tags = ja.Ragged.from_lists([["a"], [], ["a"]], keys=True)
         >>> tags.with_ids(ja.keys.hash(tags.ids, 1000)).ids.tolist()
-        [831, 855]
+        [831, 831]
         """
         return dataclasses.replace(self, ids=ids)
 

@@ -13,14 +13,19 @@ KEYMAP = ja.KeyMap(6, evict="lru", admit=0.9)
 BATCHES = [["a", 7, None, 2**32 + 7], [-2, "b", "a", 1], [2, 3, 4, "a"], list(range(10, 29))]
 
 
+def each_encoded(values):
+    """One column may not mix integers and strings."""
+    return np.stack([ja.keys.encode([value])[0] for value in values])
+
+
 def run(state, batches):
     for batch in batches:
-        _, _, state = KEYMAP.insert(state, ja.keys.encode(batch))
+        _, _, state = KEYMAP.insert(state, each_encoded(batch))
     return state
 
 
 def test_the_formulas():
-    keys = ja.keys.encode([7, 2**32 + 7, "a"])
+    keys = each_encoded([7, 2**32 + 7, "a"])
     assert keys[2].tolist() == [0x1E964E1F, 0xE6C632B6]
     assert ja.keys.hash(keys, 1000).tolist() == [855, 581, 831]
     assert ja.keys.hash(keys[0], 1000, seed=1) == 271

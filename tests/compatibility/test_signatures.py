@@ -1,4 +1,7 @@
-"""The released public names. A later release may add names, and arguments that have defaults."""
+"""The released public names. A later release may add names, and arguments that have defaults.
+
+The optimizers' settings that default to None were released with a 0, which means the same.
+"""
 
 import importlib
 import inspect
@@ -81,15 +84,17 @@ SECOND = {
     "sparse.sum": "tree",
     "sparse.RowGrad.astype": "self, dtype",
     "sparse.RowGrad.from_rows": "indices, values, shape",
-    "optim.adagrad": "learning_rate, *, initial_accumulator_value=0.0, eps=1e-10, weight_decay=0",
+    "optim.adagrad": (
+        "learning_rate, *, initial_accumulator_value=0.0, eps=1e-10, weight_decay=None"
+    ),
     "optim.apply_if_finite": "optimizer, max_consecutive_errors",
     "optim.apply_updates": "params, updates, *, key=None",
     "optim.lazy": "transformation",
-    "optim.lazy_adam": "learning_rate, *, b1=0.9, b2=0.999, eps=1e-8, weight_decay=0",
+    "optim.lazy_adam": "learning_rate, *, b1=0.9, b2=0.999, eps=1e-8, weight_decay=None",
     "optim.rowwise_adagrad": (
-        "learning_rate, *, eps=1e-8, initial_accumulator_value=0, weight_decay=0"
+        "learning_rate, *, eps=1e-8, initial_accumulator_value=None, weight_decay=None"
     ),
-    "optim.sgd": "learning_rate, *, weight_decay=0",
+    "optim.sgd": "learning_rate, *, weight_decay=None",
     "equinox.Embedding.__init__": (
         "self, num_embeddings=None, embedding_size=None, weight=None, dtype=None, *, key=None, "
         "padding_idx=None, out_of_range='raise'"
@@ -140,7 +145,7 @@ THIRD = {
         "beta=0"
     ),
     "optim.reset_rows": "optimizer, params, state, rows",
-    "optim.rowwise_adam": "learning_rate, *, b1=0.9, b2=0.999, eps=1e-8, weight_decay=0",
+    "optim.rowwise_adam": "learning_rate, *, b1=0.9, b2=0.999, eps=1e-8, weight_decay=None",
     "equinox.EmbedTables.__init__": "self, tables, *, out_of_range='raise', key",
     "equinox.EmbedTables.__call__": "self, features, *, key=None",
     "equinox.EmbedTables.concat": "self, batch, features",

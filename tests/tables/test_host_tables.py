@@ -140,7 +140,7 @@ def counter(dtype="float32", optimizer=None, width=8):
 
 
 @pytest.mark.parametrize("call", ["_step", "_reset"])
-def test_ctrl_c_waits_until_the_new_tables_are_stored(call):
+def test_ctrl_c_waits_until_the_new_tables_are_stored(ctrl_c, call):
     host, subtract, read = counter()
     donating = getattr(host, call)
 
