@@ -446,6 +446,21 @@ def indexing_cases(segments: int, rows: int, side: int) -> dict[str, Case]:
     return cases
 
 
+def narrow_cases(rows: int, count: int) -> dict[str, Case]:
+    cases = {}
+    for width, (backward, passes) in itertools.product((1, 3, 8, 16), _PASSES.items()):
+        ops: dict[str, tuple[Any, ...]] = {
+            "embedding": (op.embedding, rows, width, count),
+            "bags of 8": (op.embedding_bag, rows, width, count // 8, 8),
+            "aggregate": (graph.aggregate, rows, count, width, "sum", "uniform"),
+            "segment max": (indexing.segment_reduce, (count, width), rows, "max"),
+        }
+        for name, args in ops.items():
+            title = f"{name} {rows:,} x {width}, {count:,} ids, {passes}"
+            cases[title] = timed_passes(backward, *args)
+    return cases
+
+
 def _gpu_cases() -> dict[str, gpu.Case]:
     cases = {}
     for (suffix, spread), dtype in itertools.product(_SPREADS.items(), ("float32", BF16)):
@@ -539,6 +554,7 @@ SUITES = {
     "training": Suite(TRAINING, turn_seconds=0.04),
     "indexing": Suite(indexing_cases(100_000, 2 * M, 2048)),
     "graph": Suite(graph_cases(100_000, 2 * M)),
+    "narrow": Suite(narrow_cases(20_000, 200_000) | narrow_cases(M, 2 * M), turn_seconds=0.008),
     "tables": Suite(TABLES, turn_seconds=0.04),
     "keys": Suite(KEYS, turn_seconds=0.04),
     "retrieval": Suite(RETRIEVAL, turn_seconds=0.1),

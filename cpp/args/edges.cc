@@ -1,5 +1,6 @@
 #include "args/edges.h"
 
+#include <algorithm>
 #include <limits>
 
 namespace jax_aclnn {
@@ -52,8 +53,7 @@ EdgeArgs EdgeArgs::OfReduce(const Call& call) {
   op.ties = call.OptionalResult("ties");
   const bool orders = op.reduction == Reduction::kMax || op.reduction == Reduction::kMin;
   Require(op.IsPerEdge(op.weights), "a widened weight for each edge and head");
-  Require(orders ? !op.sender_keys && !op.start && op.sorted
-                 : op.reduction == Reduction::kSum && !op.ties,
+  Require(orders ? !op.sender_keys && !op.start : op.reduction == Reduction::kSum && !op.ties,
           "a sum with no ties, or a maximum or a minimum with no keys and no start");
   Require(!op.ties || SameType(*op.ties, op.pooled), "ties like the pooled rows");
   return op;
@@ -74,7 +74,8 @@ EdgeArgs::EdgeArgs(const Call& call, const Buffer& pooled)
       groups(rows.Count(0, axis)),
       heads(rows.dims[axis + 1]),
       width(rows.dims[axis + 2]),
-      senders(IndexArg::Of(call, rows.dims[axis], axis, "senders")),
+      has_senders(call.OptionalOperand("senders")),
+      senders(IndexArg::Of(call, rows.dims[axis], axis, has_senders ? "senders" : "receivers")),
       receivers(IndexArg::Of(call, pooled.dims[axis], axis, "receivers")),
       reduction(call.Choice("reduce", kReductionNames).value),
       reversed(call.Integer("reversed") == 1),
@@ -87,6 +88,8 @@ EdgeArgs::EdgeArgs(const Call& call, const Buffer& pooled)
               SameShape(ids, receivers.buffer) && (!sorted || sorted->bound == receivers.bound),
           "a sender and a receiver for each edge, and a segment for each node");
   edges = ids.dims[axis];
+  Require(has_senders || (!sorted && senders.bound == edges), "senders, or a row for each edge");
+  Require(std::max(senders.bound, receivers.bound) <= INT32_MAX, "fewer than 2^31 nodes");
   Require(sender_keys ? rows.dtype == pooled.dtype && SameType(*sender_keys, rows) &&
                             receiver_keys && receiver_keys->dtype == pooled.dtype &&
                             receiver_keys->size() == pooled.size() && IsPerEdge(key_weights)
@@ -111,7 +114,7 @@ SoftmaxArgs::SoftmaxArgs(const Call& call)
   Require(logits.dtype == Dtype::kFloat32 && SameType(shares, logits) &&
               index.buffer.rank == axis + 1 && SameAxes(index.buffer, 0, logits, 0, axis + 1),
           "float32 logits and shares for each id");
-  Require(index.bound <= std::numeric_limits<int64_t>::max() / 8 / (heads + 1), "fewer segments");
+  Require(index.bound <= INT32_MAX, "fewer than 2^31 segments");
 }
 
 }  // namespace jax_aclnn

@@ -42,6 +42,8 @@ struct EdgeArgs {
 
   Buffer rows, pooled;
   int64_t axis, groups, edges, heads, width;
+  // Without senders there is no sort, and edge k comes from row k. `senders` then has only a bound.
+  bool has_senders;
   IndexArg senders, receivers;
   std::optional<SortedSegments> sorted;
   Reduction reduction;

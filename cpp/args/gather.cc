@@ -38,7 +38,7 @@ GatherArgs::GatherArgs(const Call& call, const Buffer& table, const Buffer& valu
   Require(ids.rank == table.rank && values.rank == table.rank, "operands of one rank");
   for (int64_t i = 0; i < table.rank; ++i) {
     const int64_t size = values.dims[i];
-    Require(ids.dims[i] == size || (i < axis && ids.dims[i] == 1), "one value for each index");
+    Require(ids.dims[i] == size || (i != axis && ids.dims[i] == 1), "one value for each index");
     if (i == axis || size <= table.dims[i]) continue;
     Require(i < axis && table.dims[i] == 1, "an index no larger than the table");
     table_broadcasts = true;

@@ -6,8 +6,9 @@
 namespace jax_aclnn {
 
 // All three have one rank, and `values` has the shape that is walked. The index broadcasts to it.
-// Off `axis`, the table is cropped to it or, where its size is 1, broadcast. Only vmap broadcasts,
-// on the leading axes that the attribute "mapped_axes" counts.
+// Off `axis`, the table is cropped to it or, where its size is 1, broadcast. The index of a scatter
+// may name whole rows. Otherwise only vmap broadcasts, on the leading axes that the attribute
+// "mapped_axes" counts.
 struct GatherArgs {
   // table ids -> values
   static GatherArgs OfGather(const Call& call);

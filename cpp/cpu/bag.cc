@@ -5,6 +5,7 @@
 
 #include "cpu/bag_sums.h"
 #include "cpu/handlers.h"
+#include "cpu/pairs.h"
 #include "cpu/row_writes.h"
 #include "cpu/simd.h"
 #include "host/memory.h"
@@ -101,47 +102,67 @@ void Pool(const Workers& workers, const BagArgs& args) {
   });
 }
 
-// For each id, the row that its term goes to, or -1, the bag it comes from, and for a mean its
-// share of that bag.
-struct Contributions {
-  Contributions(const Workers& workers, const HostBags& op)
-      : op(op),
-        rows(op.lists * op.length),
-        bags(op.lists * op.length),
-        shares(op.mode == BagMode::kMean ? op.lists * op.length * SizeOf(Widened(op.table.dtype))
-                                         : 0) {
-    ParallelFor(workers, op.lists * op.bags, GrainOfBags(op, 3 * sizeof(int64_t)),
-                [&](int64_t begin, int64_t end) {
-                  for (int64_t bag = begin; bag < end; ++bag) Describe(bag);
-                });
+// Whether some ids are in no bag, because they follow their list's last offset.
+bool HasSpareIds(const HostBags& op) {
+  for (int64_t list = 0; op.offsets && list < op.lists; ++list) {
+    if (op.starts.Start(list, op.bags) < (list + 1) * op.length) return true;
   }
+  return false;
+}
 
-  void Describe(int64_t bag) {
-    const int64_t list = bag / op.bags, within = bag % op.bags;
-    const int64_t begin = op.starts.Start(list, within), end = op.starts.Start(list, within + 1);
-    int64_t count = 0;
-    for (int64_t k = begin; k < end; ++k) {
-      const int64_t id = op.ids.ids()[k];
-      if (!InRange(id, op.bound)) all_valid.store(false, std::memory_order_relaxed);
-      const bool counts = InRange(id, op.bound) && id != op.padding;
-      rows[k] = counts ? id : -1;
-      bags[k] = bag;
-      count += counts;
+// Lists only what the operands do not already say: for each id the row that it goes to, or -1, and
+// the bag that it comes from, and for each bag of a mean the share of its ids.
+template <typename Id, typename Real>
+void AddBags(const Workers& workers, const HostBags& op) {
+  const int64_t count = op.lists * op.length, per_group = op.lists * op.bags / op.groups;
+  const bool is_mean = op.mode == BagMode::kMean, hides_ids = op.padding >= 0 || HasSpareIds(op);
+  const bool reads_ids = hides_ids || (is_mean && !op.ids.AllInRange(0, count));
+  const Scratch<Id> rows(hides_ids ? count : 0), sources(op.offsets ? count : 0);
+  const Scratch<Real> shares(is_mean ? op.lists * op.bags : 0);
+  const auto describe = [&, ids = op.ids.ids()](int64_t bag, int64_t end_bag) {
+    const int64_t bound = op.bound, padding = op.padding;
+    int64_t list = bag / op.bags, within = bag % op.bags, source = bag % per_group;
+    for (; bag < end_bag; ++bag) {
+      const int64_t begin = op.starts.Start(list, within), end = op.starts.Start(list, within + 1);
+      int64_t counted = end - begin;
+      for (int64_t k = begin; reads_ids && k < end; ++k) {
+        const int64_t id = ids[k];
+        const bool counts = InRange(id, bound) & (id != padding);
+        if (hides_ids) rows[k] = id | (counts - 1);
+        counted -= !counts;
+      }
+      if (op.offsets) std::fill(sources.get() + begin, sources.get() + end, source);
+      if (is_mean) shares[bag] = Real{1} / std::max<int64_t>(counted, 1);
+      if (++source == per_group) source = 0;
+      if (++within < op.bags) continue;
+      within = 0, ++list;
+      for (int64_t k = end; k < list * op.length; ++k) rows[k] = -1, sources[k] = 0;
     }
-    if (within == op.bags - 1) std::fill(&rows[end], &rows[(list + 1) * op.length], -1);
-    if (!shares.get() || count == 0) return;
-    if (op.table.dtype == Dtype::kFloat64) {
-      std::fill_n(reinterpret_cast<double*>(shares.get()) + begin, end - begin, 1.0 / count);
-    } else {
-      std::fill_n(reinterpret_cast<float*>(shares.get()) + begin, end - begin, 1.0f / count);
-    }
+  };
+  if (reads_ids || op.offsets) {
+    ParallelFor(workers, op.lists * op.bags, GrainOfBags(op, 3 * sizeof(Id)), describe);
+  } else if (is_mean) {
+    std::fill_n(shares.get(), op.lists, Real{1} / op.length);
   }
-
-  const HostBags& op;
-  const Scratch<int64_t> rows, bags;
-  const Scratch<> shares;
-  std::atomic<bool> all_valid = true;
-};
+  const bool all_added = AddToRows(
+      workers, {.table = op.table,
+                .initial = op.initial,
+                .to = {.ids = hides_ids ? Ids{rows.get(), sizeof(Id) == 8} : op.ids.ids(),
+                       .groups = op.groups,
+                       .count = count / op.groups,
+                       .bound = op.bound},
+                .terms = {.dtype = op.pooled.dtype,
+                          .rows = op.pooled.data,
+                          .width = op.width,
+                          .sources = {sources.get(), sizeof(Id) == 8},
+                          .scales = is_mean ? reinterpret_cast<char*>(shares.get()) : op.weights,
+                          .positions = op.positions,
+                          .list_length = op.length,
+                          .repeat = op.offsets ? 1 : op.length,
+                          .scales_rows = is_mean},
+                .rows_per_group = per_group});
+  if (!all_added) op.CheckIds();
+}
 
 }  // namespace
 
@@ -153,6 +174,19 @@ void EmbeddingBagDots(const HostCall& call) {
   const HostBags op(call.workers(), BagArgs::OfDots(call));
   const Buffer& dots = *op.dots;
   FillZero(call.workers(), dots.data, dots.bytes());
+  const bool is_simple = op.groups == 1 && !op.offsets && op.padding < 0 && op.bound <= INT32_MAX;
+  if (is_simple && !IsHalf(op.table.dtype) && op.pooled.size() > 0 && op.length > 0) {
+    const RowPairs job = {.dtype = op.table.dtype,
+                          .table = op.table.data,
+                          .rows = op.pooled.data,
+                          .stride = op.width,
+                          .columns = op.width,
+                          .dots = dots.data};
+    const PairIds pairs = {
+        .ids = op.ids.ids(), .count = dots.size(), .bound = op.bound, .repeat = op.length};
+    if (!ReducePairs(call.workers(), job, pairs)) op.CheckIds();
+    return;
+  }
   ForRuns(call.workers(), op,
           [&](const BagRun& run) { return ActiveKernels().bag_dots(run, dots.data); });
 }
@@ -164,22 +198,10 @@ void EmbeddingBagBackward(const HostCall& call) {
     Initialize(workers, op.table, op.initial);
     return op.CheckIds();
   }
-  const Contributions contributions(workers, op);
-  if (!contributions.all_valid) op.CheckIds();
-  AddToRows(workers, {.table = op.table,
-                      .initial = op.initial,
-                      .to = {.ids = {.data = contributions.rows.get(), .wide = true},
-                             .groups = op.groups,
-                             .count = op.lists * op.length / op.groups,
-                             .bound = op.bound},
-                      .terms = {.dtype = op.pooled.dtype,
-                                .rows = op.pooled.data,
-                                .width = op.width,
-                                .sources = {.data = contributions.bags.get(), .wide = true},
-                                .scales = op.weights ? op.weights : contributions.shares.get(),
-                                .positions = op.positions,
-                                .list_length = op.length},
-                      .rows_per_group = 0});  // The sources count the bags of all the groups.
+  WithReal(op.table.dtype, [&]<typename Real>(Real) {
+    const bool fits = std::max(op.bound, op.lists * op.bags) <= INT32_MAX;
+    fits ? AddBags<int32_t, Real>(workers, op) : AddBags<int64_t, Real>(workers, op);
+  });
 }
 
 }  // namespace jax_aclnn::cpu

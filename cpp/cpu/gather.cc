@@ -5,6 +5,7 @@
 
 #include "core/axes.h"
 #include "cpu/handlers.h"
+#include "cpu/pairs.h"
 #include "cpu/row_writes.h"
 #include "cpu/simd.h"
 #include "host/index.h"
@@ -24,8 +25,6 @@ constexpr int64_t kMostStagedCellsPerVisit = 4;
 constexpr int64_t kMostStagedBytes = 8 << 20;
 // Sorting costs about as much as this many direct passes.
 constexpr int64_t kSortSlowdown = 16;
-// A thread's own copy of a column pays once it has this many values for each cell.
-constexpr int64_t kFewestValuesPerOwnCell = 4;
 
 // The walk as planes of [count, columns], cut into tiles of columns that are independent.
 class Walk {
@@ -173,55 +172,26 @@ bool ScatterAsRows(const Workers& workers, const GatherArgs& op, Ids ids) {
                              .rows_per_group = count});
 }
 
-// A column has no tiles to share out. But maxima and minima are associative, so each thread takes
-// a slice of the values into a column of its own. The first slice's is the result.
-bool ExtremeBySlices(const Workers& workers, const GatherArgs& op, Ids ids) {
-  const int64_t count = op.values.size(), size = op.table.element_bytes();
-  const int64_t fewest = std::max(kFewestValuesPerOwnCell * op.bound, GrainFor(4 * size));
-  const int64_t slices = std::clamp<int64_t>(count / fewest, 1, workers.threads());
-  const Scratch<> columns((slices - 1) * op.table.bytes());
-  const Scratch<bool> is_set(slices * op.bound);
-  const auto column = [&](int64_t slice) {
-    return slice == 0 ? op.table.data : &columns[(slice - 1) * op.table.bytes()];
-  };
-  const auto reduce_into = [&](int64_t slice, Ids cells, const char* values, int64_t length) {
-    return ActiveKernels().column_extreme({.dtype = op.table.dtype,
-                                           .reduction = op.reduction,
-                                           .table = column(slice),
-                                           .is_set = &is_set[slice * op.bound],
-                                           .bound = op.bound,
-                                           .ids = cells,
-                                           .values = values,
-                                           .count = length});
-  };
-  Initialize(workers, op.table, op.initial);
-  std::atomic<bool> all_valid = true;
-  ParallelForEach(workers, slices, [&](int64_t slice) {
-    const int64_t begin = count * slice / slices, end = count * (slice + 1) / slices;
-    std::fill_n(&is_set[slice * op.bound], op.bound, slice == 0 && op.includes_self);
-    if (!reduce_into(slice, ids + begin, op.values.data + begin * size, end - begin))
-      all_valid = false;
-  });
-  if (slices == 1) return all_valid;
-  ParallelFor(workers, op.bound, GrainFor(4 * slices * size), [&](int64_t begin, int64_t end) {
-    const Scratch<int64_t> cells(end - begin);
-    for (int64_t slice = 1; slice < slices; ++slice) {
-      for (int64_t i = begin; i < end; ++i)
-        cells[i - begin] = is_set[slice * op.bound + i] ? i : -1;
-      reduce_into(0, {.data = cells.get(), .wide = true}, column(slice) + begin * size,
-                  end - begin);
-    }
-  });
-  return all_valid;
-}
-
 bool ScatterInto(const Workers& workers, const GatherArgs& op, Ids ids) {
-  if ((op.reduction == Reduction::kMax || op.reduction == Reduction::kMin) &&
-      op.table.size() == op.bound && op.values.size() >= kFewestValuesPerOwnCell * op.bound) {
-    return ExtremeBySlices(workers, op, ids);
-  }
   const Dtype dtype = op.table.dtype;
   const bool sums = op.reduction == Reduction::kSum;
+  const bool orders = op.reduction == Reduction::kMax || op.reduction == Reduction::kMin;
+  // With an id for each row, as in a column, there is no need to walk elements.
+  const int64_t count = op.index.buffer.size(), width = op.table.Count(op.axis + 1, op.table.rank);
+  if (count == op.values.dims[op.axis] && op.values.size() == count * width &&
+      op.table.size() == op.bound * width && op.values.Count(0, op.axis) == 1 &&
+      op.bound <= INT32_MAX && IsFloat(dtype) && !IsHalf(dtype) &&
+      (sums || (orders && op.includes_self))) {
+    Initialize(workers, op.table, op.initial);
+    return ReducePairs(workers,
+                       {.dtype = dtype,
+                        .reduction = op.reduction,
+                        .table = op.table.data,
+                        .rows = op.values.data,
+                        .stride = width,
+                        .columns = width},
+                       {.ids = ids, .count = count, .bound = op.bound});
+  }
   const int64_t cell_bytes = SizeOf(sums ? Widened(dtype) : dtype);
   Walk walk(op, ids, cell_bytes);
   const int64_t wanted = WantedTasks(workers, op.values);

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstring>
 
+#include "cpu/pairs.h"
 #include "cpu/repeats.h"
 #include "cpu/simd.h"
 #include "host/memory.h"
@@ -53,12 +54,14 @@ bool DirectIsFaster(const Workers& workers, const RowWrite& write, int64_t tiles
 }
 
 bool CanAddDirectly(const RowWrite& write) {
-  const Terms& terms = write.terms;
   const Destinations& to = write.to;
-  if (terms.sources.data || terms.scales || terms.positions || terms.dtype != write.table.dtype)
+  const bool has_sources = write.terms.sources.data;
+  if (write.terms.positions || to.sources.data || !to.windows.empty() || to.bound > INT32_MAX ||
+      (has_sources && write.rows_per_group > INT32_MAX))
     return false;
-  return !IsHalf(terms.dtype) || (to.bound <= kMostStagedRowsPerId * to.count &&
-                                  to.bound * TermBytes(write) <= 4 * kChunkBytes + 16 * to.count);
+  return !IsHalf(write.table.dtype) ||
+         (to.bound <= kMostStagedRowsPerId * to.count &&
+          to.bound * TableRowBytes(write) <= 4 * kChunkBytes + 16 * to.count);
 }
 
 bool IsInPlace(const RowWrite& write) {
@@ -97,7 +100,7 @@ bool WriteDirectly(const Workers& workers, const RowWrite& write, const Body& bo
   return all_valid;
 }
 
-// Adds each term as it comes. Threads can share only the columns.
+// Adds each term as it comes. Threads share the columns if there are tiles, and else the rows.
 bool AddGroupDirectly(const Workers& workers, const RowWrite& write, int64_t group, int64_t tiles) {
   const Kernels& kernels = ActiveKernels();
   const Dtype dtype = write.table.dtype;
@@ -106,16 +109,25 @@ bool AddGroupDirectly(const Workers& workers, const RowWrite& write, int64_t gro
   const Scratch<float> staging(staged);
   char* const table = TableOfGroup(write, group);
   if (staged) kernels.widen(dtype, staging.get(), table, staged);
+  char* const sums = staged ? reinterpret_cast<char*>(staging.get()) : table;
+  const Terms terms = TermsOfGroup(write, group);
+  const bool shares_rows = tiles == 1 && write.to.groups < workers.threads();
   std::atomic<bool> all_valid = true;
   ParallelForEach(workers, CeilDiv(width, tile), [&](int64_t i) {
-    const RowAdd job = {.table = staged ? reinterpret_cast<char*>(staging.get()) : table,
-                        .ids = write.to.OfGroup(group),
-                        .terms = TermsOfGroup(write, group),
-                        .count = write.to.count,
-                        .bound = write.to.bound,
-                        .first_column = i * tile,
-                        .columns = std::min(tile, width - i * tile)};
-    if (!kernels.add_rows(job)) all_valid = false;
+    const RowPairs job = {.dtype = terms.dtype,
+                          .table = sums + i * tile * SizeOf(Widened(dtype)),
+                          .rows = terms.rows + i * tile * SizeOf(terms.dtype),
+                          .stride = width,
+                          .columns = std::min(tile, width - i * tile),
+                          .scales = terms.scales,
+                          .scales_rows = terms.scales_rows};
+    const PairIds pairs = {.ids = write.to.OfGroup(group),
+                           .count = write.to.count,
+                           .bound = write.to.bound,
+                           .sources = terms.sources,
+                           .source_bound = write.rows_per_group,
+                           .repeat = terms.repeat};
+    if (!ReducePairs(shares_rows ? workers : CallingThread(), job, pairs)) all_valid = false;
   });
   if (staged) kernels.narrow(dtype, table, staging.get(), staged);
   return all_valid;
@@ -243,7 +255,8 @@ Terms TermsOfGroup(Terms terms, int64_t group, int64_t count, int64_t rows_per_g
   terms.rows += cells * SizeOf(terms.dtype);
   if (terms.positions) terms.positions += cells;
   if (terms.sources.data) terms.sources = terms.sources + group * count;
-  if (terms.scales) terms.scales += group * count * SizeOf(Widened(terms.dtype));
+  const int64_t scales = terms.scales_rows ? rows_per_group : count;
+  if (terms.scales) terms.scales += group * scales * SizeOf(Widened(terms.dtype));
   return terms;
 }
 

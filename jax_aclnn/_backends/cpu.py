@@ -9,8 +9,10 @@ from jax import Array
 from jax_aclnn._backends.extension import HANDLERS, native
 from jax_aclnn._backends.xla import XLA_CHECKED
 from jax_aclnn._core.backend import Backend, Call, Target
-from jax_aclnn._core.dtypes import HALVES
+from jax_aclnn._core.dtypes import HALVES, exceeds
 from jax_aclnn._core.partition import Result
+
+_MOST_UNSORTED_COLUMNS = 32
 
 
 class Cpu(Backend):
@@ -28,6 +30,8 @@ class Cpu(Backend):
     def run(self, call: Call) -> list[Array]:
         if "receivers" in call.operands and _is_worth_sorting(call):
             call = dataclasses.replace(call, operands={**call.operands, **_sorted_edges(call)})
+        elif call.attributes.get("senders_count_up"):
+            call = call.without("senders")
         return call.emit(call.handler)
 
     def describe(self) -> dict[str, object]:
@@ -39,14 +43,18 @@ class Cpu(Backend):
 
 
 def has_kernel(call: Call) -> bool:
-    start = dict(call.present()).get("start") if call.handler == "edge_reduce" else None
-    return call.handler in HANDLERS and (start is None or start.dtype not in HALVES)
+    if call.handler in ("edge_reduce", "edge_dots", "segment_softmax"):
+        named = dict(call.present())
+        senders = named["rows"].shape[call.number("axis")] if "rows" in named else 0
+        adds_to_halves = "start" in named and named["start"].dtype in HALVES
+        return not (adds_to_halves or exceeds(max(senders, call.number("bound")), "int32"))
+    return call.handler in HANDLERS
 
 
 def _is_worth_sorting(call: Call) -> bool:
-    """A sort takes time and memory for each node, so it must have edges for most of them."""
-    edges = call.array("receivers").shape[-1]
-    return call.attributes["reduce"] != "sum" or call.number("bound") <= edges
+    """A sort costs more than the sums of narrow rows, and takes time and memory for each node."""
+    edges, (*_, heads, width) = call.array("receivers").shape[-1], call.array("rows").shape
+    return heads * width > _MOST_UNSORTED_COLUMNS and call.number("bound") <= edges
 
 
 def _sorted_edges(call: Call) -> dict[str, Array]:

@@ -57,6 +57,7 @@ class EdgeParams(Params):
     reduce: Literal["sum", "max", "min"] = "sum"
     counts_ties: bool = False  # A second result then has how many edges tie for each cell.
     reversed: bool = False
+    senders_count_up: bool = False  # From 0, one for each row. Only a maximum or a minimum uses it.
     axis: int = 0
     in_place: bool = True  # If false, the kernel copies `start`.
     row: tuple[int, ...] | None = None  # While a sum is lowered: the shape of the result's rows.
@@ -67,6 +68,7 @@ class EdgeParams(Params):
             "bound": self.bound,
             "reduce": self.reduce,
             "reversed": int(self.reversed),
+            "senders_count_up": int(self.senders_count_up and self.reduce != "sum"),
             "out_of_range": mode_of(self.raises),
         }
 

@@ -1,6 +1,8 @@
 """The primitive that writes single elements, or reduces them by anything but a sum.
 
-Its operands are those of `scatter_add`: see `gather_primitives.py`.
+Its operands are those of `scatter_add`: see `gather_primitives.py`. For "max" and "min" the ids may
+also name whole rows, by having size 1 on all the axes after `axis`, where the values have the
+table's sizes.
 """
 
 import dataclasses
@@ -19,6 +21,7 @@ from jax_aclnn._core.partition import Result, Signature
 from jax_aclnn._core.primitive import Batch, Tangents
 from jax_aclnn._core.site import Site
 from jax_aclnn._ops import indexed, portable
+from jax_aclnn._ops.embedding_primitives import RowParams, embedding_p, index_add_p
 from jax_aclnn._ops.gather_primitives import (
     ElementParams,
     element_labels,
@@ -50,10 +53,24 @@ class ScatterParams(ElementParams):
 
     def gather(self, table: Array, ids: Array, like: Array) -> Array:
         """The table's value for each id, sharded as `like` is, so that the two can be combined."""
+        if _name_rows(ids, like, self):
+            return shard_as(embedding_p(Read(table, self._of_rows(ids)), self._for_rows()), like)
         return shard_as(gather_p(Read(table, ids), self.for_elements()), like)
 
     def add(self, table: Array, ids: Array, values: Array) -> Array:
+        if _name_rows(ids, values, self):
+            return index_add_p(Write(table, self._of_rows(ids), values), self._for_rows())
         return scatter_add_p(Write(table, ids, values), self.for_elements())
+
+    def _for_rows(self) -> RowParams:
+        return RowParams(op=self.op, backend=self.backend, axis=self.axis, raises=self.raises)
+
+    def _of_rows(self, ids: Array) -> Array:
+        return lax.squeeze(ids, range(self.axis + 1, ids.ndim))
+
+
+def _name_rows(ids: Array, values: Array, p: ScatterParams) -> bool:
+    return ids.shape[p.axis + 1 :] != values.shape[p.axis + 1 :]
 
 
 class Scatter(Indexed[Write, ScatterParams]):
@@ -70,7 +87,8 @@ class Scatter(Indexed[Write, ScatterParams]):
         return Signature(names, [Result.replacing("table", x.table, names["table"])])
 
     def portable(self, x: Write, p: ScatterParams) -> Array:
-        ids, axes, table = jnp.broadcast_to(x.ids, x.values.shape), scatter_axes(x, p), x.table
+        ids, table = jnp.broadcast_to(x.ids, x.values.shape), x.table
+        axes = scatter_axes(x.but(ids=ids), p)
         if p.reduce == "last" or not p.include_self:
             table = portable.write_or_drop(
                 table, ids, x.values, portable.is_last(ids, p.axis), axes

@@ -171,10 +171,10 @@ class _Segments:
     def extreme(self, data: Array, reduce: Any) -> Array:
         if data.size == 0 or self.count == 0:
             return self.zeros(data)
-        if data.dtype in FLOATS and data.size != data.shape[0]:
+        if data.dtype in FLOATS:
             edges = Edges(_in_heads(data, 1), positions_along(self.ids, 0), self.ids)
-            return _like_rows(edge_reduce_p(edges, self.edge_params(reduce))[0], data)
-        # For integers or a single column, scattering is quicker than sorting the ids.
+            params = self.edge_params(reduce).but(senders_count_up=True)
+            return _like_rows(edge_reduce_p(edges, params)[0], data)
         ids = jnp.broadcast_to(with_trailing_axes(self.ids, data.ndim), data.shape)
         p = self.p
         own = ScatterParams(

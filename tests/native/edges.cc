@@ -80,12 +80,14 @@ struct EdgeCall {
     const Shape sizes = draw.Sizes(2, per_head);
     edges = sizes[0];
     width = sizes[1];
-    nodes = draw.Size(2 * edges + 2);
+    const bool counts_up = draw.OneIn(4);  // The senders do, as in a segment reduction.
+    nodes = counts_up ? edges : draw.Size(2 * edges + 2);
     bound = draw.Size(2 * edges + 2);
     rows = groups + Shape{nodes, heads, width};
     pooled = groups + Shape{bound, heads, width};
     per_edge = groups + Shape{edges, heads};
     senders = draw.Ids(groups + Shape{edges}, nodes);
+    for (int64_t k = 0; counts_up && k < senders->size(); ++k) senders->SetInteger(k, k % edges);
     receivers = draw.Ids(groups + Shape{edges}, bound);
 
     // Of two bad ends, either may be the one that is named.
@@ -105,6 +107,7 @@ struct EdgeCall {
                         {"starts", sort.starts},
                         {"in_order", sort.in_order}};
     if (!sorts) example.operands.erase(example.operands.begin() + 2, example.operands.end());
+    if (!sorts && counts_up && draw.OneIn(2)) example.operands.erase(example.operands.begin());
     example.trusted = {"order", "starts", "in_order"};
     example.integers = {{"axis", groups.size()}, {"reversed", reversed}};
     if (!has_keys) return;
@@ -168,7 +171,7 @@ Example SortSegments(Draw& draw) {
 Example EdgeReduce(Draw& draw) {
   const std::string reduce = draw.Among({"sum", "sum", "max", "min"});
   const bool sums = reduce == "sum", has_keys = sums && draw.OneIn(2);
-  EdgeCall call(draw, has_keys, has_keys, !sums || draw.OneIn(2));
+  EdgeCall call(draw, has_keys, has_keys, draw.OneIn(2));
   const Dtype wide = Widened(call.dtype);
   const auto values = [&](Dtype dtype, const Shape& shape, bool finite) {
     return sums ? draw.Values(dtype, shape) : TyingValues(draw, dtype, shape, finite);

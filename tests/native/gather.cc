@@ -18,6 +18,7 @@ struct ElementShapes {
       if (draw.OneIn(2)) (draw.OneIn(2) ? table : index)[i] = 1;
     }
     for (size_t i = mapped_axes; i < table.size(); ++i) table[i] += draw.OneIn(4);
+    if (draw.OneIn(3)) std::fill(index.begin() + axis + 1, index.end(), 1);
     table[axis] = draw.OneIn(3) ? values[axis] : draw.Size(draw.OneIn(2) ? 6 * values[axis] : 40);
   }
 

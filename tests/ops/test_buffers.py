@@ -180,5 +180,5 @@ def test_layers_on_the_same_edges_share_their_sorts(backend, transform, sorts):
         return x.sum()
 
     ids = shaped(5000, dtype=np.int32)
-    program = compiled(transform(model), shaped(300, 16), ids, ids)
+    program = compiled(transform(model), shaped(300, 64), ids, ids)
     assert kernel_calls(program.as_text()).count("jax_aclnn_sort_segments") == sorts

@@ -83,30 +83,6 @@ Combiner ExtremeCombiner(Reduction reduction) {
   return CombineEach<T, Extreme<false, T>>;
 }
 
-template <bool kIsMax, typename T, typename Id>
-bool ExtremeOfColumnOf(const ColumnExtreme job, const Id* ids) {
-  T* const table = reinterpret_cast<T*>(job.table);
-  const T* const values = reinterpret_cast<const T*>(job.values);
-  bool all_valid = true;
-  for (int64_t k = 0; k < job.count; ++k) {
-    if (const int64_t id = ids[k]; __builtin_expect(InRange(id, job.bound), true)) {
-      table[id] = Extreme<kIsMax>(*Opaque(job.is_set[id] ? table + id : values + k), values[k]);
-      job.is_set[id] = true;
-    } else {
-      all_valid = false;
-    }
-  }
-  return all_valid;
-}
-
-template <typename T>
-bool ExtremeOfColumnAs(const ColumnExtreme& job) {
-  return job.ids.Visit([&](const auto* ids) {
-    return job.reduction == Reduction::kMax ? ExtremeOfColumnOf<true, T>(job, ids)
-                                            : ExtremeOfColumnOf<false, T>(job, ids);
-  });
-}
-
 }  // namespace
 
 #if !defined(__AVX2__)
@@ -124,10 +100,6 @@ Combiner baseline::CombinerFor(Reduction reduction, Dtype dtype) {
   if (dtype == Dtype::kComplex128) return product(Tag<Complex<double>>{});
   if (reduction == Reduction::kProduct) return WithSummand(dtype, product);
   return WithOrdered(dtype, [&](auto tag) { return ExtremeCombiner<TYPE_OF(tag)>(reduction); });
-}
-
-bool baseline::ExtremeOfColumn(const ColumnExtreme& job) {
-  return WithOrdered(job.dtype, [&](auto tag) { return ExtremeOfColumnAs<TYPE_OF(tag)>(job); });
 }
 
 #endif

@@ -136,10 +136,41 @@ bool TakeShortRows(const RowTake job, const Id* ids) {
   return all_valid;
 }
 
+// With a constant size, a row is a load and a store or two, and needs no multiplication.
+template <typename Id, int kBytes>
+[[gnu::noinline]] bool TakeNarrowRows(const RowTake job, const Id* ids, Constant<kBytes>) {
+  const RowPrefetcher prefetch(job.table, kBytes, kBytes);
+  const int64_t ahead = prefetch.distance();
+  const int64_t fetched = job.bound * kBytes > kCachedTableBytes ? job.count - ahead : 0;
+  bool all_valid = true;
+  const auto take = [&](int64_t k) INLINE_LAMBDA {
+    if (const int64_t id = ids[k]; __builtin_expect(InRange(id, job.bound), true)) {
+      __builtin_memcpy(job.to + k * kBytes, job.table + id * kBytes, kBytes);
+    } else {
+      __builtin_memset(job.to + k * kBytes, 0, kBytes);
+      all_valid = false;
+    }
+  };
+  int64_t k = 0;
+  for (; k < fetched; ++k) prefetch(ids[k + ahead]), take(k);
+  for (; k + 1 < job.count; k += 2) take(k), take(k + 1);
+  if (k < job.count) take(k);
+  return all_valid;
+}
+
 bool TakeRows(const RowTake& job) {
-  const bool is_long = job.row_bytes >= RowPrefetcher::kMostBytes;
-  return job.ids.Visit(
-      [&](const auto* ids) { return is_long ? TakeLongRows(job, ids) : TakeShortRows(job, ids); });
+  bool all_valid;
+  job.ids.Visit([&](const auto* ids) {
+    WithWidths<2, 4, 8, 12, 16, 20, 24, 28, 32>(Streams(job) ? 0 : job.row_bytes, [&](auto bytes) {
+      if constexpr (std::is_integral_v<decltype(bytes)>) {
+        const bool is_long = job.row_bytes >= RowPrefetcher::kMostBytes;
+        all_valid = is_long ? TakeLongRows(job, ids) : TakeShortRows(job, ids);
+      } else {
+        all_valid = TakeNarrowRows(job, ids, bytes);
+      }
+    });
+  });
+  return all_valid;
 }
 
 bool PutRows(const RowPut& put) {

@@ -5,10 +5,10 @@ namespace jax_aclnn::KERNEL_LEVEL {
 void ListKernels(Kernels& kernels) {
   ListBags(kernels);
   ListCopies(kernels);
-  ListEdges(kernels);
   ListFinishRows(kernels);
   ListGather(kernels);
   ListLerp(kernels);
+  ListPairs(kernels);
   ListRowAdds(kernels);
   ListRunSums(kernels);
   ListScores(kernels);

@@ -12,12 +12,10 @@ namespace jax_aclnn {
 // Combines values[i] into table[offsets[i]], in order of i.
 using Combiner = void (*)(void* table, const uint32_t* offsets, const void* values, int64_t count);
 
-// Scalar loops gain nothing from a higher level, so all levels call these. The exception is
+// Scalar loops gain nothing from a higher level, so all levels call this. The exception is
 // float16, for which the higher levels have conversions.
 namespace baseline {
 Combiner CombinerFor(Reduction, Dtype);  // Not for a sum.
-bool ExtremeOfColumn(const ColumnExtreme&);
-bool AddShortRows(const RowAdd&);
 }  // namespace baseline
 
 }  // namespace jax_aclnn
@@ -26,10 +24,10 @@ namespace jax_aclnn::KERNEL_LEVEL {
 
 void ListBags(Kernels&);
 void ListCopies(Kernels&);
-void ListEdges(Kernels&);
 void ListFinishRows(Kernels&);
 void ListGather(Kernels&);
 void ListLerp(Kernels&);
+void ListPairs(Kernels&);
 void ListRowAdds(Kernels&);
 void ListRunSums(Kernels&);
 void ListScores(Kernels&);

@@ -211,7 +211,10 @@ void FinishRowsOf(const RowFinish& job, const Stages& stages) {
       batch.slots[r] = by_id ? id : k;
       if (!reads_terms) continue;
       const T* const term = reinterpret_cast<const T*>(terms.rows) + sources[k] * width;
-      const Real scale = terms.scales ? reinterpret_cast<const Real*>(terms.scales)[k] : 1;
+      const Real scale =
+          terms.scales
+              ? reinterpret_cast<const Real*>(terms.scales)[terms.scales_rows ? sources[k] : k]
+              : 1;
       Real* const row = reinterpret_cast<Real*>(batch.rows) + r * width;
       ForLanes<Real>(width, [&](int64_t i, auto lanes) INLINE_LAMBDA {
         Store(row + i, Real{0} + scale * Load(lanes, term + i));

@@ -349,18 +349,12 @@ bool ScatterBox(const ElementBox& box) {
   return VisitBox(box, visitor);
 }
 
-bool ReduceColumn(const ColumnExtreme& job) {
-  return job.dtype == Dtype::kFloat16 ? ExtremeOfColumnAs<Float16>(job)
-                                      : baseline::ExtremeOfColumn(job);
-}
-
 }  // namespace
 
 void KERNEL_LEVEL::ListGather(Kernels& kernels) {
   kernels.gather = Gather;
   kernels.scatter_add = ScatterAdd;
   kernels.scatter = ScatterBox;
-  kernels.column_extreme = ReduceColumn;
 }
 
 }  // namespace jax_aclnn

@@ -82,15 +82,34 @@ struct Terms {
   // If not null, shaped like `rows`: term k keeps only the columns that hold k % list_length.
   const int32_t* positions = nullptr;
   int64_t list_length = 0;
-  int64_t repeat = 1;  // Times any k, it must fit 64 bits.
+  int64_t repeat = 1;        // Times any k, it must fit 64 bits.
+  bool scales_rows = false;  // Term k takes scales[sources[k]] instead.
 };
 
-// table[ids[k]] += terms[k] in order of k, for plain terms and a table of their widened dtype.
-struct RowAdd {
+// For each i in order, reduces the term scales[positions[i]] * rows[sources[i]] into table[ids[i]].
+// All three are in range. A row has `heads` parts of `columns` each, and a scale for each part.
+struct RowPairs {
+  Dtype dtype;                            // Of `rows`. All else is widened.
+  Reduction reduction = Reduction::kSum;  // Or, for floats, a maximum or a minimum.
   char* table;
-  Ids ids;
-  Terms terms;
-  int64_t count, bound, first_column, columns;
+  const char* rows;
+  int64_t stride, heads = 1, columns;
+  const int32_t *ids = nullptr, *sources = nullptr, *positions = nullptr;
+  int64_t count = 0;
+  bool is_plain = false;  // There is one head, and sources[i] and positions[i] are i.
+  bool fetches_table = false, fetches_rows = false;
+  const char* scales = nullptr;  // 1 if null.
+  bool scales_rows = false;      // As in Terms.
+  // For a maximum or a minimum, if not null: set for at least the rows of the table that get an
+  // infinite term, and the count of the terms that tie for each cell.
+  bool* is_named = nullptr;
+  char* ties = nullptr;
+  // For a sum or dots of widened rows: the KEYS of args/edges.h.
+  const char *row_keys = nullptr, *table_keys = nullptr, *key_scales = nullptr;
+  bool reversed = false;
+  // If not null, the table is only read, and this gets each part's dot, laid out like the scales.
+  char* dots = nullptr;
+  char* scratch = nullptr;  // For dots with keys: room for twice `columns` elements.
 };
 
 // Each key has a position k in its low `shift` bits, and above those an id, in range, of `id_mask`.
@@ -122,19 +141,6 @@ struct KeyedPut {
   const char* rows;
   int64_t row_bytes;
   Keys keys;
-};
-
-// The greater or the lesser of table[ids[k]] and values[k], in order of k. A cell that is not yet
-// set takes the value, and is then.
-struct ColumnExtreme {
-  Dtype dtype;
-  Reduction reduction;
-  char* table;
-  bool* is_set;
-  int64_t bound;
-  Ids ids;
-  const char* values;
-  int64_t count;
 };
 
 // table[id] += terms[k] for each key. The table has the terms' dtype, or one of the two is the
@@ -219,39 +225,6 @@ struct BagRun {
   char* scratch;             // For one widened row.
 };
 
-// The edges that arrive at the nodes [first_node, end_node). args/edges.h has the operands.
-struct EdgeRun {
-  Dtype dtype;  // Of `rows`. All else is widened.
-  Reduction reduction;
-  const char* rows;
-  int64_t bound, heads, width;  // `bound` counts the rows.
-  Ids senders, receivers;
-  const int32_t* order;   // Null if the edges are in order.
-  const int32_t* starts;  // Null if there is no sort. Only [first_edge, end_edge) are then walked.
-  int64_t first_node, end_node, first_edge, end_edge;
-  bool continues;  // The results have their first values. If not, there must be a sort.
-  const char *weights, *sender_keys, *receiver_keys, *key_weights;
-  bool reversed;
-  char *pooled, *ties, *dots;
-  char* scratch;  // For dots: room for twice `width` elements.
-};
-
-// One pass over the ids [begin, end). The table has a row for each segment.
-struct SoftmaxPass {
-  enum class Stage {
-    kMax,     // table = max(table, logits)
-    kExp,     // shares = exp(logits - table)
-    kSum,     // table += shares
-    kDivide,  // shares /= table, or zeros for a skipped id
-  };
-
-  Stage stage = Stage::kMax;
-  Ids ids;
-  int64_t bound, heads, begin = 0, end;
-  const float* logits;
-  float *shares, *table = nullptr;
-};
-
 // Rows are scored in blocks of kScoredRows, and many queries are laid out in panels of kQueryPanel.
 constexpr int64_t kScoredRows = 48, kQueryPanel = 16;
 
@@ -289,13 +262,15 @@ struct Kernels {
   bool (*gather)(const ElementBox&);
   bool (*scatter_add)(const ElementBox&);  // Not for complex dtypes, like the other sums.
   bool (*scatter)(const ElementBox&);      // By any other reduction. Its staging is not widened.
-  bool (*column_extreme)(const ColumnExtreme&);
-  bool (*reduce_edges)(const EdgeRun&);
-  bool (*dot_edges)(const EdgeRun&);  // Skipped edges keep their old value.
-  bool (*softmax)(const SoftmaxPass&);
+  // Of the ids in [first, first + rows). Each list needs room for `count`.
+  int64_t (*count_ids_within)(const int32_t* ids, int64_t count, uint32_t first, uint32_t rows);
+  int64_t (*list_ids_within)(const int32_t* ids, int64_t count, uint32_t first, uint32_t rows,
+                             int32_t* kept_ids, int32_t* positions);
+  void (*reduce_pairs)(const RowPairs&);
+  void (*shifted_exp)(float* to, const float* logits, const float* shifts, int64_t count);
+  void (*divide_or_zero)(float* to, const float* powers, const float* totals, int64_t count);
   void (*lerp)(const LerpBox&);
   void (*lerp_complex)(const LerpBox&);
-  bool (*add_rows)(const RowAdd&);
   void (*add_keyed)(const KeyedAdd&);
   void (*finish_rows)(const RowFinish&);
   void (*sum_runs)(const RunSums&);

@@ -240,13 +240,6 @@ INLINE void Clear(Sum* sums, int64_t count) {
                 [&](int64_t i, auto lanes) INLINE_LAMBDA { Store(sums + i, Splat(lanes, Sum{})); });
 }
 
-template <typename T>
-INLINE void AddRow(Wide<T>* sums, const T* row, int64_t count) {
-  ForLanes<Wide<T>>(count, [&](int64_t i, auto lanes) INLINE_LAMBDA {
-    Store(sums + i, Add<T>(Load(lanes, sums + i), Load(lanes, row + i)));
-  });
-}
-
 // Adds the upper half to the lower one, until one value is left.
 template <typename T, int kCount>
 INLINE T SumOfLanes(Vector<T, kCount> values) {
@@ -278,7 +271,8 @@ INLINE Wide<T> Dot(const T* a, const T* b, int64_t count) {
     for (int v = 0; v < half; ++v) partial[v] += partial[v + half];
   }
   Wide<T> total = SumOfLanes<Wide<T>, lanes>(partial[0]);
-  for (; i < count; ++i) total += Load(a + i) * Load(b + i);
+#pragma GCC unroll 4
+  for (; i < count; ++i) total += Load(a + i) * Load(b + i), KeepScalar();
   return total;
 }
 

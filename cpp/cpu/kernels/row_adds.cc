@@ -1,63 +1,12 @@
-// Kernels that add rows into a table.
+// Kernels that add rows into a table, by the keys of the segment engine.
 #include "cpu/kernels/numbers.h"
 #include "cpu/kernels/terms.h"
 
 namespace jax_aclnn {
 namespace {
 
-template <typename T, typename Id, typename Columns>
-[[gnu::noinline]] bool AddRowsOf(const RowAdd job, const Id* ids, const Columns columns) {
-  const int64_t width = job.terms.width;
-  Wide<T>* const table = reinterpret_cast<Wide<T>*>(job.table) + job.first_column;
-  const T* const rows = reinterpret_cast<const T*>(job.terms.rows) + job.first_column;
-  const RowPrefetcher prefetch(table, width * sizeof(Wide<T>), columns * sizeof(Wide<T>));
-  const int64_t ahead = prefetch.distance();
-  const bool cached = job.bound * width * int64_t{sizeof(Wide<T>)} <= kCachedTableBytes;
-  const int64_t fetched = cached ? 0 : job.count - ahead;
-  bool all_valid = true;
-  const auto add = [&](int64_t k) INLINE_LAMBDA {
-    if (__builtin_expect(InRange(ids[k], job.bound), true)) {
-      AddRow(table + ids[k] * width, rows + k * width, columns);
-    } else {
-      all_valid = false;
-    }
-  };
-  int64_t k = 0;
-  // The branches of the second loop would be much of the work of a short row.
-  if (!std::is_integral_v<Columns> && cached) {
-    for (; k + 1 < job.count; k += 2) add(k), add(k + 1);
-  }
-  for (; k < job.count; ++k) {
-    if (k < fetched) prefetch(ids[k + ahead]);
-    add(k);
-  }
-  return all_valid;
-}
-
-// On a row shorter than any vector, the loop over it would cost more than its sums.
-constexpr int64_t kMostShortColumns = 3;
-
-template <typename T>
-bool AddShortRowsOf(const RowAdd& job) {
-  return job.ids.Visit([&](const auto* ids) {
-    if (job.columns == 1) return AddRowsOf<T>(job, ids, Constant<1>{});
-    if (job.columns == 2) return AddRowsOf<T>(job, ids, Constant<2>{});
-    return AddRowsOf<T>(job, ids, Constant<kMostShortColumns>{});
-  });
-}
-
-bool AddRows(const RowAdd& job) {
-  if (0 < job.columns && job.columns <= kMostShortColumns) {
-    return job.terms.dtype == Dtype::kFloat16 ? AddShortRowsOf<Float16>(job)
-                                              : baseline::AddShortRows(job);
-  }
-  return WithSummand(job.terms.dtype, [&](auto tag) {
-    using T = TYPE_OF(tag);
-    return job.ids.Visit([&](const auto* ids) { return AddRowsOf<T>(job, ids, job.columns); });
-  });
-}
-
-// Calls body(cells, offset of the term's row, k) for each key, with both rows fetched ahead.
+// Calls body(cells, offset of the term's row, k, its source) for each key, with both rows fetched
+// ahead.
 template <typename Cell, typename T, typename Columns, typename Body>
 INLINE void ForKeys(const KeyedAdd& job, const Columns columns, const Body& body) {
   constexpr int64_t kRing = 32;  // The sources of the rows that are on their way.
@@ -80,6 +29,7 @@ INLINE void ForKeys(const KeyedAdd& job, const Columns columns, const Body& body
     const int64_t source = ring[i & (kRing - 1)] = sources[keys.position(i)];
     // The ids of a bag share a row. A mispredicted test costs less than fetching a long one again.
     if (columns * sizeof(T) < 4 * kCacheLineBytes || source != latest) fetch_term(latest = source);
+    if (job.terms.scales_rows) __builtin_prefetch(job.terms.scales + source * sizeof(Wide<T>));
     if (!job.is_cached) fetch_cells(keys.id(i));
   };
   for (int64_t i = 0; i < Min(ahead, keys.count); ++i) fetch(i);
@@ -87,7 +37,7 @@ INLINE void ForKeys(const KeyedAdd& job, const Columns columns, const Body& body
     const int64_t source = ring[i & (kRing - 1)];
     if (i + ahead < keys.count) fetch(i + ahead);
     body(reinterpret_cast<Cell*>(job.table) + keys.id(i) * width + first, source * width + first,
-         keys.position(i));
+         keys.position(i), source);
   }
 }
 
@@ -95,14 +45,16 @@ template <typename Cell, typename T, typename Columns>
 [[gnu::noinline]] void AddKeyedOf(const KeyedAdd job, const Columns columns) {
   const T* const rows = reinterpret_cast<const T*>(job.terms.rows);
   const auto* const scales = reinterpret_cast<const Wide<T>*>(job.terms.scales);
-  ForKeys<Cell, T>(job, columns, [&](Cell* cells, int64_t offset, int64_t k) INLINE_LAMBDA {
-    const Wide<T> scale = kIsFloat<T> && scales ? scales[k] : 1;
-    ForLanes<Wide<T>>(columns, [&](int64_t i, auto lanes) INLINE_LAMBDA {
-      auto term = Load(lanes, rows + offset + i);
-      if constexpr (kIsFloat<T>) term *= scale;
-      Store(cells + i, Add<T>(Load(lanes, cells + i), term));
-    });
-  });
+  ForKeys<Cell, T>(job, columns,
+                   [&](Cell* cells, int64_t offset, int64_t k, int64_t source) INLINE_LAMBDA {
+                     const Wide<T> scale =
+                         kIsFloat<T> && scales ? scales[job.terms.scales_rows ? source : k] : 1;
+                     ForLanes<Wide<T>>(columns, [&](int64_t i, auto lanes) INLINE_LAMBDA {
+                       auto term = Load(lanes, rows + offset + i);
+                       if constexpr (kIsFloat<T>) term *= scale;
+                       Store(cells + i, Add<T>(Load(lanes, cells + i), term));
+                     });
+                   });
 }
 
 // For terms with positions.
@@ -110,7 +62,7 @@ template <typename T>
 void AddPickedOf(const KeyedAdd job) {
   const T* const rows = reinterpret_cast<const T*>(job.terms.rows);
   ForKeys<Wide<T>, T>(
-      job, job.columns, [&](Wide<T>* cells, int64_t offset, int64_t k) INLINE_LAMBDA {
+      job, job.columns, [&](Wide<T>* cells, int64_t offset, int64_t k, int64_t) INLINE_LAMBDA {
         const int32_t position = k % job.terms.list_length;
         ForLanes<Wide<T>>(job.columns, [&](int64_t i, auto lanes) INLINE_LAMBDA {
           const auto picked = Load(lanes, job.terms.positions + offset + i) == position;
@@ -135,7 +87,7 @@ void AddKeyed(const KeyedAdd& job) {
       if (!IsHalf(job.terms.dtype)) return AddKeyedOf<T, float>(job, job.columns);
     }
     if constexpr (std::is_same_v<T, float>) {
-      WithUsualWidths(job.columns, [&](auto columns) { AddKeyedOf<T, T>(job, columns); });
+      WithWidths<8, 16, 32, 64>(job.columns, [&](auto columns) { AddKeyedOf<T, T>(job, columns); });
     } else {
       AddKeyedOf<T, T>(job, job.columns);
     }
@@ -144,15 +96,6 @@ void AddKeyed(const KeyedAdd& job) {
 
 }  // namespace
 
-#if !defined(__AVX2__)
-bool baseline::AddShortRows(const RowAdd& job) {
-  return WithSummand(job.terms.dtype, [&](auto tag) { return AddShortRowsOf<TYPE_OF(tag)>(job); });
-}
-#endif
-
-void KERNEL_LEVEL::ListRowAdds(Kernels& kernels) {
-  kernels.add_rows = AddRows;
-  kernels.add_keyed = AddKeyed;
-}
+void KERNEL_LEVEL::ListRowAdds(Kernels& kernels) { kernels.add_keyed = AddKeyed; }
 
 }  // namespace jax_aclnn

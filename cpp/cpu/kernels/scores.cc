@@ -179,7 +179,7 @@ INLINE void DecodeRow(float* to, const char* row, int64_t code_bytes) {
     }
   };
   if (job.bits == 8) {
-    return WithUsualWidths(job.width, [&](auto width) INLINE_LAMBDA {
+    return WithWidths<8, 16, 32, 64>(job.width, [&](auto width) INLINE_LAMBDA {
       each([&](float* to) INLINE_LAMBDA { DecodeRow<8>(to, row, width); });
     });
   }

@@ -25,7 +25,7 @@ class TermSources {
 // Fetches the source and the scale of term k, which must arrive before its row can be fetched.
 INLINE void PrefetchFactors(const Terms& terms, int64_t k, int64_t scale_bytes) {
   if (terms.sources.data) __builtin_prefetch((terms.sources + k).data);
-  if (terms.scales) __builtin_prefetch(terms.scales + k * scale_bytes);
+  if (terms.scales && !terms.scales_rows) __builtin_prefetch(terms.scales + k * scale_bytes);
 }
 
 }  // namespace

@@ -122,14 +122,11 @@ INLINE void ForLanes(int64_t count, const Body& body) {
   ForTail<T>(i, count, body);
 }
 
-// Calls body(width), with a constant for the usual widths of narrow rows. The loop over such a row
-// would cost more than its work.
-template <typename Body>
-INLINE void WithUsualWidths(int64_t width, const Body& body) {
-  if (width == 8) return body(Constant<8>{});
-  if (width == 16) return body(Constant<16>{});
-  if (width == 32) return body(Constant<32>{});
-  width == 64 ? body(Constant<64>{}) : body(width);
+// Calls body(width), with a constant if it is among these. The loop over a narrow row would cost
+// more than its work.
+template <int... kWidths, typename Body>
+INLINE void WithWidths(int64_t width, const Body& body) {
+  if (!((width == kWidths && (body(Constant<kWidths>{}), true)) || ...)) body(width);
 }
 
 // Neighbouring values of a row, few enough to stay in registers while many rows are added to them.

@@ -48,7 +48,7 @@ def check(name, kind, layout, out_specs=None):
     expected, expected_kernels = on_one_device(name)
     assert_close(compiled(*arrays), expected)
     if name == "segment_softmax":  # It is fused on one device only.
-        expected_kernels = {"edge_reduce", "embedding", "index_add", "sort_segments"}
+        expected_kernels = {"edge_reduce", "embedding", "index_add"}
     if kind == "explicit" or out_specs:
         assert kernels(compiled) == expected_kernels
     return exchanges(compiled)
