@@ -141,7 +141,7 @@ struct Ftrl {
         const Real pull = (before / rate + damping) * weight;
         const bool is_off = magnitude(excess_of(old_sum) - pull) > Real{1e-5} * magnitude(pull);
         const Real sum =
-            (is_new & is_off ? -pull : old_sum) + (gradient - (after - before) / rate * weight);
+            ((is_new & is_off) ? -pull : old_sum) + (gradient - (after - before) / rate * weight);
         const Real excess = excess_of(sum);
         const Real step = excess / (excess == 0 ? 1 : after / rate + damping) - weight;
         squares[i] = waits ? old_squares : new_squares;
