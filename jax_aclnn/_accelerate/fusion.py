@@ -64,6 +64,9 @@ def fused(lookup: Equation, graph: Graph) -> dict[int, Step]:
         was_moved = name == "scatter-add" and graph.explicit_sharding(chain.rows)
         if chain.is_on_an_explicit_mesh and is_automatic and not (name == "reshard" or was_moved):
             raise Left("its rows are used on an automatic mesh")
+        is_a_bag = name in ("reduce_sum", "dot_general")
+        if is_a_bag and not chain.row and lookup.primitive.name == "gather":
+            raise Left("XLA sums single numbers as fast")
         if name in SUMS:
             last = SUMS[name](eqn, chain)
             return steps | {id(lookup): first._replace(becomes=last.becomes), id(eqn): last}

@@ -109,6 +109,8 @@ def bcoo_product(eqn: Equation, graph: Graph) -> Step:
     check_types(dense, data, result)
     if data.ndim != 1 or indices.shape[1:] != (2,) or len(summed) != 1 or any(batch):
         raise Left("it is not the product of one sparse matrix")
+    if dense.ndim == 1:
+        raise Left("XLA multiplies by a vector as fast")
     if not data.dtype == dense.dtype == result.dtype in FLOATS:
         raise Left("its operands are not floats of one dtype")
 

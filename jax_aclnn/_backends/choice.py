@@ -27,12 +27,19 @@ def _prefers_xla(call: Call, work: Work) -> bool:
     keeps_a_call = call.can_raise or (work.kind == "pool" and call.op != STAND_IN)
     if not keeps_a_call and work.moved + work.filled // 16 < _FEWEST_BYTES[work.kind]:
         return True
+    near = Neighbours()
     if work.kind in ("stream", "copy"):
-        near = Neighbours()
         fuses = near.fuse_with_operands() or near.fuse_with_results()
         return fuses or work.width < _FEWEST_STREAMED_COLUMNS
+    # In `tanh(table)[ids]`, XLA computes only the rows that it reads.
+    if 2 * work.moved < work.table and near.fuse_with_table():
+        return True
+    if work.kind == "read" and not keeps_a_call:
+        # JAX's own indexing prepares its ids in a pass that costs as much as reading one number.
+        is_one_number = work.width == 1 and call.op == STAND_IN
+        return is_one_number or (work.is_one_row and near.fuse_with_results())
     # XLA turns a sum into zeros, which is then added to a table, into a sum into that table.
-    return 4 * work.moved < work.filled and Neighbours().add_result_to_another()
+    return 4 * work.moved < work.filled and near.add_result_to_another()
 
 
 class _CpuWhereFaster(Cpu):

@@ -76,10 +76,12 @@ class Work(NamedTuple):
 
     kind: Literal["stream", "copy", "read", "add", "pool"]
     moved: int  # The bytes that it streams through, or reads or adds by id.
-    width: int  # How many elements lie together, as in a row.
+    width: int  # How many elements lie together, or belong to one id.
     filled: int = 0  # The bytes of the zeros or the copy that it adds to.
     # Whether XLA keeps the values that the manual promises. If not, it may reorder a sum.
     is_exact: bool = True
+    table: int = 0  # The bytes of the table that it reads.
+    is_one_row: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

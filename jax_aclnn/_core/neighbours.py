@@ -43,6 +43,11 @@ class Neighbours:
             for other in _writers(operand, self._path)
         )
 
+    def fuse_with_table(self) -> bool:
+        """Whether XLA could compute only those parts of the first operand that are read."""
+        tables = [eqn.invars[0] for _, eqn in self._path[:1]]
+        return any(_is_fusible(other) for table in tables for other in _writers(table, self._path))
+
     def fuse_with_results(self) -> bool:
         return any(_is_fusible(other) for other in self._readers())
 

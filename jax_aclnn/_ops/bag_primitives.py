@@ -149,7 +149,8 @@ class OnBags(Indexed[B, BagParams]):
         row, size = math.prod(x.table.shape[p.axis + 1 :]), x.table.dtype.itemsize
         filled = x.table.size * size if p.from_zeros or not p.in_place else 0
         is_exact = p.is_gradient and x.table.dtype not in HALVES  # Both add its terms in order.
-        return Work("pool", x.ids.size * row * size, row, filled, is_exact)
+        table = 0 if self is bag_backward_p else x.table.size * size
+        return Work("pool", x.ids.size * row * size, row, filled, is_exact, table)
 
     def lower(self, site: Site, x: B, p: BagParams) -> Array:
         if x.table.ndim > p.axis + 1:

@@ -170,7 +170,8 @@ class OnEdges(Primitive[Edges, EdgeParams]):
         row, size = math.prod(x.rows.shape[-2:]), x.rows.dtype.itemsize
         filled = 0 if x.start is not None or x.pooled is not None else p.bound * row * size
         is_exact = p.reversed and x.rows.dtype not in HALVES  # Both add a gradient in order.
-        return Work("pool", x.senders.size * row * size, row, filled, is_exact)
+        table = 0 if p.reversed else x.rows.size * size
+        return Work("pool", x.senders.size * row * size, row, filled, is_exact, table)
 
     def ignoring(self, p: EdgeParams) -> EdgeParams:
         return p.but(raises=False)

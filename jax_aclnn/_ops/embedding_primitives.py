@@ -83,7 +83,7 @@ class Embedding(Indexed[Read, RowParams]):
 
     def portable(self, x: Read, p: RowParams) -> Array:
         def read(table: Array, ids: Array) -> Array:
-            return table.at[ids].get(mode="promise_in_bounds", wrap_negative_indices=False)
+            return table.at[ids].get(mode="clip", wrap_negative_indices=False)
 
         for _ in range(p.axis):
             read = jax.vmap(read)
@@ -91,12 +91,13 @@ class Embedding(Indexed[Read, RowParams]):
         ids, bound = _ids_of_each_group(x, p.axis), x.table.shape[p.axis]
         # In a loop, XLA would widen a whole bfloat16 table beforehand.
         return portable.read_or_zero(
-            lambda valid: on_bits(lambda table: read(table, valid), x.table), ids, bound, result
+            lambda ids: on_bits(lambda table: read(table, ids), x.table), ids, bound, result
         )
 
     def work(self, x: Read, p: RowParams) -> Work:
         (rows,) = self.signature(x, p).results
-        return Work("read", indexed.bytes_of(rows), _width(x, p))
+        work = Work("read", indexed.bytes_of(rows), _width(x, p), table=indexed.bytes_of(x.table))
+        return work._replace(is_one_row=x.ids.size == 1)
 
     def _without_padding(self, x: Read, p: RowParams) -> tuple[Array, RowParams]:
         """The ids and the parameters of a derivative."""

@@ -6,6 +6,7 @@ the ids.
 """
 
 import dataclasses
+import math
 from typing import Self
 
 import jax.numpy as jnp
@@ -78,17 +79,19 @@ class Gather(Indexed[Read, ElementParams]):
         return Signature(names, [Result("values", shape, x.table.dtype, names["values"])])
 
     def portable(self, x: Read, p: ElementParams) -> Array:
-        def read(valid: Array) -> Array:
+        def read(ids: Array) -> Array:
             reached = cropped(x.table, _reach(x, p))
             return jnp.take_along_axis(
-                reached, valid, p.axis, mode="promise_in_bounds", wrap_negative_indices=False
+                reached, ids, p.axis, mode="clip", wrap_negative_indices=False
             )
 
         (result,) = self.signature(x, p).results
         return portable.read_or_zero(read, x.ids, x.table.shape[p.axis], result)
 
     def work(self, x: Read, p: ElementParams) -> Work:
-        return Work("read", indexed.bytes_of(self.signature(x, p).results[0]), 1)
+        (values,), table = self.signature(x, p).results, indexed.bytes_of(x.table)
+        width = math.prod(values.shape) // max(x.ids.size, 1)
+        return Work("read", indexed.bytes_of(values), width, table=table)
 
     def jvp(self, x: Read, dx: Tangents, p: ElementParams) -> tuple[Array, Array]:
         return self(x, p), self(x.but(table=dx["table"]), p)

@@ -14,10 +14,10 @@ from jax_aclnn._core.workarounds import on_bits
 
 
 def read_or_zero(read: Callable[[Array], Array], ids: Array, bound: int, result: Result) -> Array:
-    """Calls `read` on ids that are all in range, and puts zeros in place of the others."""
+    """Calls `read`, which must clamp the ids, and puts zeros in place of those out of range."""
     valid = in_range(ids, bound)
     # With nothing to read, the result must still depend on the ids, or XLA would drop their check.
-    values = read(jnp.where(valid, ids, 0)) if bound != 0 else jnp.ones(result.shape, result.dtype)
+    values = read(ids) if bound != 0 else jnp.ones(result.shape, result.dtype)
     return zero_unless(valid, values)
 
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import jax_aclnn as ja
-from helpers import assert_same_bits, random_ids, random_values
+from helpers import assert_same_bits, bad_index, random_ids, random_values
 
 LARGE = jax.ShapeDtypeStruct((2048, 1024), "float32")
 
@@ -83,3 +83,29 @@ def test_only_a_tiny_unchecked_call_goes_to_xla_and_keeps_its_bits(rng, name):
 )
 def test_a_sum_that_xla_might_reorder_keeps_its_kernel(total):
     assert uses_a_kernel(total, jnp.ones((4, 2)), jnp.arange(4))
+
+
+def test_a_few_rows_of_a_computed_table_go_to_xla_and_still_raise():
+    def read(table, ids):
+        return ja.embedding(jnp.tanh(table), ids)
+
+    table, ids = jnp.ones((1000, 16)), jnp.arange(2000)
+    few, many = (jax.jit(read).lower(table, own).as_text() for own in (ids[:100], ids))
+    assert "@jax_aclnn_embedding" in many and "@jax_aclnn_embedding" not in few
+    with bad_index("embedding", 1000, 1, 1000):
+        jax.jit(read)(table, ids[999:1001]).block_until_ready()
+
+
+@pytest.mark.parametrize(
+    ("read", "expected"),
+    [
+        (lambda x, ids: x[ids[0]], True),
+        (lambda x, ids: x[:, ids[0]], True),
+        (lambda x, ids: x[ids[0, :2]], False),
+        (lambda x, ids: jnp.take_along_axis(x, ids, 0), False),
+        (lambda x, ids: x.reshape(2, -1)[ids[0, 0]] + 1, False),
+    ],
+    ids=["rows", "columns", "tiny", "single numbers", "one row"],
+)
+def test_accelerate_leaves_to_xla_what_would_not_gain(read, expected):
+    assert uses_a_kernel(ja.accelerate(read), LARGE, LARGE.update(dtype="int32")) == expected
