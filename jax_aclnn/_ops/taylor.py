@@ -39,14 +39,11 @@ def _rule(primitive: Primitive, operands: Sequence[Array], series: Any, **params
         return total
 
     result = primitive.bind(*operands, **params)
+    several = primitive.multiple_results
     if not floats:
-        return result, [jet.zero_series] * len(
-            result
-        ) if primitive.multiple_results else jet.zero_series
+        return result, [jet.zero_series] * len(result) if several else jet.zero_series
     found = [coefficient(order + 1) for order in range(len(series[0]))]
-    return result, list(
-        map(list, zip(*found, strict=True))
-    ) if primitive.multiple_results else found
+    return result, [list(own) for own in zip(*found, strict=True)] if several else found
 
 
 for _op in (

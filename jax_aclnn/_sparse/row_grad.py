@@ -170,17 +170,18 @@ class RowGrad(metaclass=NamesCures):
         return self if dtype == self.dtype else with_values(self, widen(self.values).astype(dtype))
 
     def __getitem__(self, positions: Any) -> "RowGrad":
-        """From a stack: the gradients at an integer, a slice or an array of positions."""
+        """From a stack: the gradients at an integer, a slice, a mask or an array of positions."""
         if not is_stacked(self) or isinstance(positions, tuple):
             raise TypeError(
                 f"Only the first axis of a stack of gradients can be indexed, and this is {self}. "
                 "For rows, use .indices and .values, or .to_dense()."
             )
         op, count = "RowGrad", self.shape[0]
-        if isinstance(positions, slice) or not isinstance(positions, Array):
-            positions = np.arange(count)[positions]  # It raises the IndexError that ends a loop.
-        at, _ = arguments.prepare_ids(op, "positions", jnp.asarray(positions), "raise", count)
-        at, p = jnp.where(at < 0, at + count, at), term_params(self).for_rows().but(raises=True)
+        if not isinstance(positions, jax.core.Tracer):  # NumPy's IndexError also ends a loop.
+            positions = np.arange(count)[jax.device_get(positions)]
+        at = arguments.as_kernel_integers(op, "positions", jnp.asarray(positions))
+        at = jnp.where((at < 0) & (at + count >= 0), at + count, at)
+        p = term_params(self).for_rows().but(raises=True)
         ids, rows = (embedding_p(Read(x, at), p) for x in (self.indices, self.values))
         return _assembled(self._structure, _sealed(ids, layout_of(self)), rows)
 

@@ -156,12 +156,14 @@ def test_a_weighted_sum_and_its_gradient(backend, dtype):
 def test_indexing_a_stack(dtype):
     stack = stacks(dtype)[0]
     dense = stack.to_dense()
-    for at in [1, -1, np.int64(2), slice(1, None, 2), np.array([[3], [-4]]), jnp.array([2, -1])]:
+    arrays = np.array([[3], [-4]]), jnp.array([2, -1]), jnp.arange(4) > 1
+    for at in [1, -1, np.int64(2), slice(1, None, 2), *arrays]:
         assert_equal(stack[at].to_dense(), dense[at])
-    assert_equal(jax.jit(lambda stack, i: stack[i])(stack, 3).to_dense(), dense[3])
+    traced = jax.jit(lambda stack, i: stack[i])
+    assert_equal(traced(stack[np.arange(200) % 4], np.int8(-1)).to_dense(), dense[3])
     assert len(list(stack)) == 4
-    with pytest.raises(RUN_TIME_ERRORS, match="index 4"):
-        stack[jnp.array(4)].values.block_until_ready()
+    with pytest.raises(RUN_TIME_ERRORS, match="index -5"):
+        traced(stack, -5).values.block_until_ready()
     with pytest.raises(TypeError, match="stack of gradients"):
         stack[0][0]
 
