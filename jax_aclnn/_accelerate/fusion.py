@@ -59,7 +59,7 @@ def fused(lookup: Equation, graph: Graph) -> dict[int, Step]:
     chain = Chain(graph, lookup.outvars[0], table.shape[1:], bool(sharding.mesh.explicit_axes))
     steps = {id(lookup): first}
     while eqn := graph.only_reader(chain.rows):
-        name, result = eqn.primitive.name, eqn.outvars[0] if eqn.outvars else None
+        name = eqn.primitive.name
         is_automatic = not chain.rows.aval.sharding.mesh.explicit_axes
         was_moved = name == "scatter-add" and graph.explicit_sharding(chain.rows)
         if chain.is_on_an_explicit_mesh and is_automatic and not (name == "reshard" or was_moved):
@@ -73,7 +73,7 @@ def fused(lookup: Equation, graph: Graph) -> dict[int, Step]:
         if name not in LINKS:
             raise Left(f"its rows go to {name}")
         steps[id(eqn)] = Step("", *LINKS[name](eqn, chain))
-        chain.rows = result
+        chain.rows = eqn.outvars[0]
     raise Left("its rows are needed anyway")
 
 

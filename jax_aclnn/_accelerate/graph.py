@@ -39,7 +39,7 @@ class Graph:
 
     def __init__(self, program: Program, is_candidate: Callable[[JaxprEqn], bool]):
         jaxpr = jaxprs.jaxpr_of(program)
-        self.constvars, self.consts = [*jaxpr.constvars], [*getattr(program, "consts", ())]
+        self.constvars, self.consts = jaxpr.constvars, getattr(program, "consts", ())
         self.invars, self.eqns = jaxpr.invars, list[JaxprEqn]()
         self._is_candidate = is_candidate
         self._derived: set[Var] = set()  # They may come from a candidate, so may be in its pattern.
@@ -104,7 +104,8 @@ class Graph:
             follows = any(x in self._derived for x in eqn.invars if jaxprs.is_variable(x))
             # Only a whole program that is one call keeps it, so that it is compiled once.
             if (caller or len(jaxpr.eqns) > 1) and self._inlines(eqn, follows):
-                results = self._inline(eqn)
+                body = jaxprs.jaxpr_of(jaxprs.body_of(eqn))
+                results = self._add(body, dict(zip(body.invars, eqn.invars, strict=True)), eqn)
             else:
                 self.eqns.append(eqn)
                 results = eqn.outvars
@@ -120,21 +121,14 @@ class Graph:
         is_wanted = follows_a_candidate or any(map(self._is_candidate, inner))
         return is_wanted and len(inner) <= _MOST_INLINED_EQUATIONS
 
-    def _inline(self, eqn: JaxprEqn) -> list[Atom]:
-        body = jaxprs.body_of(eqn)
-        jaxpr = jaxprs.jaxpr_of(body)
-        constvars = [Var(x.aval) for x in jaxpr.constvars]
-        self.constvars += constvars
-        self.consts += body.consts
-        inner, outer = [*jaxpr.constvars, *jaxpr.invars], [*constvars, *eqn.invars]
-        return self._add(jaxpr, dict(zip(inner, outer, strict=True)), eqn)
-
 
 def _is_plain_call(eqn: JaxprEqn) -> bool:
-    """Whether a `jit` asks for nothing that inlining would lose."""
+    """Whether a `jit` asks for nothing that inlining would lose, and has no constants, which the
+    body of a checkpoint could not hold."""
     params = eqn.params
     shardings = (*params["in_shardings"], *params["out_shardings"])
     return not (
-        any(hasattr(each, "device_set") for each in shardings)
+        params["jaxpr"].consts
+        or any(hasattr(each, "device_set") for each in shardings)
         or any((*params["in_layouts"], *params["out_layouts"], *params["compiler_options_kvs"]))
     )

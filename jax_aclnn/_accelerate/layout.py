@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax_aclnn._accelerate.graph import Equation, Left
 from jax_aclnn._backends import current_backend
 from jax_aclnn._core.arguments import as_kernel_integers
-from jax_aclnn._core.arrays import spec_of, zeros_like
+from jax_aclnn._core.arrays import spec_of
 from jax_aclnn._core.dtypes import VALUES, exceeds
 from jax_aclnn._core.primitive import STAND_IN
 from jax_aclnn._ops.embedding_primitives import RowParams
@@ -48,7 +48,7 @@ class Indexing:
         table, indices, values = (atom.aval for atom in eqn.invars)
         window, collapsed, indexed, *batch = eqn.params["dimension_numbers"]
         clamps = eqn.params["mode"] == lax.GatherScatterMode.CLIP
-        return cls._of(table, indices, values, window, collapsed, indexed, batch, clamps, True)
+        return cls._of(table, indices, values, window, collapsed, indexed, batch, clamps)
 
     @classmethod
     def _of(
@@ -61,7 +61,6 @@ class Indexing:
         indexed: Axes,
         batch: Sequence[Axes],
         clamps: bool,
-        writes: bool = False,
     ) -> "Indexing":
         check_types(table, indices, values)
         paired = dict(zip(*batch, strict=True))
@@ -155,9 +154,7 @@ def row_params(axis: int = 0) -> RowParams:
 
 def kernel_ids(ids: Array, clamp_below: int | None = None) -> Array:
     ids = as_kernel_integers(STAND_IN, "indices", ids)
-    if clamp_below is None:
-        return ids
-    return lax.min(lax.max(ids, zeros_like(ids)), zeros_like(ids) + (clamp_below - 1))
+    return ids if clamp_below is None else jnp.clip(ids, 0, clamp_below - 1)
 
 
 def check_types(table: Any, *others: Any) -> None:

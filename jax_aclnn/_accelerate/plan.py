@@ -27,10 +27,9 @@ PATTERNS: dict[str, Callable[[JaxprEqn, Graph], Step]] = {
 
 
 def is_candidate(eqn: JaxprEqn) -> bool:
-    name = eqn.primitive.name
-    return (
-        single.is_one_row(eqn) if name == "dynamic_slice" else name in (*PATTERNS, *fusion.LOOKUPS)
-    )
+    if eqn.primitive.name == "dynamic_slice":
+        return single.is_one_row(eqn)
+    return eqn.primitive.name in (*PATTERNS, *fusion.LOOKUPS)
 
 
 class Plan:

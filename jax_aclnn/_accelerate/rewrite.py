@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
+from jax_aclnn._accelerate.graph import Step
 from jax_aclnn._accelerate.plan import Plan, is_candidate
 from jax_aclnn._accelerate.rows import Rows
 from jax_aclnn._core.arrays import mesh_in_context, shard_as, vary_over, varying_axes
@@ -36,7 +37,7 @@ class _Rewrite(walk.Walk[Any]):
         return any(map(is_candidate, jaxprs.equations_in(eqn)))
 
     def apply(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-        if "step" not in eqn.params:
+        if not isinstance(step := eqn.params.get("step"), Step):
             return jaxprs.bind(eqn, operands)
         shardings = eqn.params["shardings"]
         mesh = next((each.mesh for each in shardings if each), None)
@@ -48,7 +49,7 @@ class _Rewrite(walk.Walk[Any]):
 
         with eqn.ctx.manager:
             with mesh_in_context(mesh) if mesh else contextlib.nullcontext():
-                result = eqn.params["step"].compute(*map(prepared, operands, shardings))
+                result = step.compute(*map(prepared, operands, shardings))
             if isinstance(result, Rows):
                 return [result]
             return [_typed(jax.reshard(result, jax.P()) if mesh else result, eqn.outvars[0].aval)]
@@ -96,12 +97,10 @@ class _Rewrite(walk.Walk[Any]):
         def backward(pull_back: Any, cotangents: Any) -> Any:
             return (None,) * fixed + accelerated(lambda: pull_back(cotangents))
 
-        function: Any
-        if eqn.primitive.name == "custom_jvp_call":
-            (function := jax.custom_jvp(body)).defjvp(jvp)
-        else:
-            (function := jax.custom_vjp(body)).defvjp(forward, backward)
-        return function(*operands)
+        with_jvp, with_vjp = jax.custom_jvp(body), jax.custom_vjp(body)
+        with_jvp.defjvp(jvp)
+        with_vjp.defvjp(forward, backward)
+        return (with_jvp if eqn.primitive.name == "custom_jvp_call" else with_vjp)(*operands)
 
 
 _BODIES = ("jaxpr", "call_jaxpr", "cond_jaxpr", "body_jaxpr", "branches")

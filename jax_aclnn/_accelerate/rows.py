@@ -76,13 +76,13 @@ class Rows(Record):
 
     def scaled(self, factor: Array) -> "Rows":
         factor = self._per_id(factor).astype(widened(self.dtype))
-        holes = None if self.holes is None else self.holes * jnp.where(self._skipped, factor, 0)
+        holes = None if self.holes is None else self._hole_values() * factor
         weights = factor if self.weights is None else self.weights * factor
         return self.but(weights=weights, holes=holes)
 
     def masked(self, kept: Array) -> "Rows":
         rows, kept = self._checked(), self._per_id(kept)
-        holes = 0.0 if rows._has_no_holes() else jnp.where(kept, rows.holes, 0)
+        holes = 0.0 if rows._has_no_holes() else jnp.where(kept, rows._hole_values(), 0)
         return rows.but(ids=skipping(rows.ids, ~kept), holes=holes)
 
     def moved(self, move: Callable[[Array, tuple[int, ...]], Array]) -> "Rows":
@@ -118,10 +118,16 @@ class Rows(Record):
         table, p = rows.table, rows.p
         own = BagParams(
             op=p.op, backend=p.backend, axis=0, raises=p.raises, mode="sum", padding=None
-        )
-        flat = table if table.ndim <= 2 else reshaped_from(table, 1, [math.prod(table.shape[1:])])
-        pooled = bag_p(Bags(flat, ids, None, weights), own.but(widens=rows.dtype != table.dtype))
-        pooled = reshaped_from(pooled, len(kept), table.shape[1:])
+        ).but(widens=rows.dtype != table.dtype)
+
+        def pool(table: Array) -> Array:
+            return bag_p(Bags(table, ids, None, weights), own)
+
+        if table.ndim <= 2:
+            pooled = pool(table)
+        else:  # It has no RowGrad. As a stack of one table, it does not make `strict` ask for one.
+            stack = reshaped_from(table, 1, [math.prod(table.shape[1:])])[None]
+            pooled = reshaped_from(jax.vmap(pool)(stack)[0], len(kept), table.shape[1:])
         return rows._with_holes(pooled, lambda holes: holes.sum(len(kept)))
 
     def aggregated(self, receivers: Array, bound: int, start: Array | None) -> Array:
@@ -144,8 +150,7 @@ class Rows(Record):
 
         def totals(holes: Array) -> Array:
             ids = skipping(receivers, ~resharded(rows._flat(rows._skipped), spec_of(receivers)))
-            write = Write(zero_rows(holes, 0, bound), ids, holes)
-            return index_add_p(write, p.but(from_zeros=True))
+            return _segment_sum(holes, ids, bound, p)
 
         return rows._with_holes(reshaped_from(sums, 1, table.shape[1:]), totals)
 
@@ -157,3 +162,8 @@ class Rows(Record):
             ]
             sums = sums.astype(holes.dtype) + resharded(holes, spec, sums)
         return sums.astype(self.dtype)
+
+
+@jax.jit(static_argnums=(2, 3))  # Outside jit, zeros on an explicit mesh would get no devices.
+def _segment_sum(values: Array, ids: Array, bound: int, p: RowParams) -> Array:
+    return index_add_p(Write(zero_rows(values, 0, bound), ids, values), p.but(from_zeros=True))

@@ -114,13 +114,14 @@ def bcoo_product(eqn: Equation, graph: Graph) -> Step:
     if not data.dtype == dense.dtype == result.dtype in FLOATS:
         raise Left("its operands are not floats of one dtype")
 
+    def wrapped(ids: Array, bound: int) -> Array:
+        ids = kernel_ids(ids)
+        return jnp.where(ids < 0, ids + bound, ids)
+
     def multiply(data: Array, indices: Array, dense: Array) -> Array:
         table = jnp.moveaxis(dense, dense_summed[0], 0)
-        senders, receivers = (
-            jnp.where(ids < 0, ids + bound, ids)
-            for axis, bound in [(summed[0], len(table)), (1 - summed[0], result.shape[0])]
-            for ids in [kernel_ids(indices[:, axis])]
-        )
+        senders = wrapped(indices[:, summed[0]], len(table))
+        receivers = wrapped(indices[:, 1 - summed[0]], result.shape[0])
         rows = Rows.of(table, senders, row_params(), 0.0)
         # BCOO pads with entries that are out of range at both ends, so those leave no trace.
         rows = rows.scaled(with_trailing_axes(data, table.ndim)).but(holes=None)

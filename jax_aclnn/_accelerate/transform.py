@@ -20,8 +20,9 @@ def accelerate(fun: Callable[..., Any]) -> Any:
     """The same function, with its lookups, bags, scatter-adds and message passing on our kernels.
 
     Results are those of `fun`, up to the order of sums, so no bounds checks are added. It traces
-    `fun` on each call, so use it inside `jax.jit`. The result has a method `explain`,
-    which takes the same arguments and says what became of each gather and scatter.
+    `fun` on each call, so use it inside `jax.jit`, and `fun` must be one that `jax.jit` can trace.
+    The result has a method `explain`, which takes the same arguments and says what became of each
+    gather and scatter.
 
     >>> fast = ja.accelerate(lambda table, ids: table[ids].mean(1))
     >>> table, ids = jnp.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]]), jnp.array([[0, -1]])
@@ -54,20 +55,30 @@ class _Call:
     nnx refuses to change an object inside a newer trace, so the function gets copies.
     """
 
-    def __init__(self, *call: Any):
+    def __init__(self, fun: Callable[..., Any], args: Any, kwargs: dict[str, Any]):
         self._nnx: Any = sys.modules.get("flax.nnx")
-        self._structure: Any
-        leaves, self._structure = jax.tree.flatten(call, is_leaf=self._is_stateful)
-        self._leaves = dict(enumerate(leaves))
-        self._objects = {i: x for i, x in self._leaves.items() if self._is_stateful(x)}
+        self._fun, self._args, self._kwargs = fun, args, kwargs
+        self._objects = dict(enumerate(self._objects_in([fun, *args, *kwargs.values()])))
 
     def _is_stateful(self, x: Any) -> bool:
-        return bool(self._nnx) and isinstance(x, self._nnx.Pytree | self._nnx.Variable)
+        return isinstance(x, self._nnx.Pytree | self._nnx.Variable)
+
+    def _objects_in(self, tree: Any) -> list[Any]:
+        leaves = jax.tree.leaves(tree, self._is_stateful) if self._nnx else []
+        return list(filter(self._is_stateful, leaves))
 
     def __call__(self) -> tuple[Any, Any]:
         copies = self._objects and self._nnx.clone(self._objects)
-        before = self._values(copies)
-        fun, args, kwargs = self._structure.unflatten((self._leaves | copies).values())
+        before, unused = self._values(copies), (copies[i] for i in self._objects)
+
+        def with_copies(tree: Any) -> Any:
+            if not self._objects_in(tree):  # A map would sort the keys of its dicts.
+                return tree
+            is_own = self._is_stateful
+            return jax.tree.map(lambda x: next(unused) if is_own(x) else x, tree, is_leaf=is_own)
+
+        fun, *args = map(with_copies, (self._fun, *self._args))
+        kwargs = {name: with_copies(x) for name, x in self._kwargs.items()}
         try:
             result = fun(*args, **kwargs)
         except Exception as error:

@@ -35,6 +35,19 @@ def segments(rows, ids):
     return segment_sum(rows, ids.ravel()[::-1], 4)
 
 
+def masked_sum_of_ours(table, ids, weights):
+    return ja.embedding(table, ids, out_of_range="ignore").sum(1, where=column(weights > 0))
+
+
+def messages_with_heads(table, ids, weights):
+    return segments(take(table.reshape(5, 2, 3), ids.ravel()) * column(table.T[:, :2]), ids)
+
+
+def rows_and_their_sum(table, ids, weights):
+    rows = table[ids]
+    return rows + rows.sum(1, keepdims=True)
+
+
 BAG, EDGES = ["embedding_bag"], ["aggregate", "part of the aggregate"]
 # Functions of a table, ids and weights. Those that are marked True also get ids out of range.
 CASES = {
@@ -69,31 +82,15 @@ CASES = {
     "flat": (lambda t, i, w: t[i.ravel()].reshape(3, 2, 6).swapaxes(0, 1).sum(1), BAG, False),
     "mapped": (lambda t, i, w: jax.vmap(jax.vmap(lambda k: t[k]))(i).mean(1), BAG, False),
     "ours": (lambda t, i, w: (ja.embedding(t, i % 5) * column(w)).mean(1), BAG, True),
-    "ours, ignoring": (
-        lambda t, i, w: ja.embedding(t, i, out_of_range="ignore").sum(1, where=column(w > 0)),
-        BAG,
-        True,
-    ),
+    "ours, ignoring": (masked_sum_of_ours, BAG, True),
     "messages": (lambda t, i, w: segments(take(t, i.ravel()) * w.reshape(6, 1), i), EDGES, True),
     "onto a table": (lambda t, i, w: t.at[i[::-1]].add(t[i]), EDGES, False),
-    "heads": (
-        lambda t, i, w: segments(take(t.reshape(5, 2, 3), i.ravel()) * column(t.T[:, :2]), i),
-        EDGES,
-        True,
-    ),
+    "heads": (messages_with_heads, EDGES, True),
     "BCOO": (lambda t, i, w: matrix(i, w) @ t, ["aggregate"], False),
     "BCOO on the right": (lambda t, i, w: t.T @ matrix(i, w), ["aggregate"], False),
     "BCOO and a vector": (lambda t, i, w: matrix(i, w) @ t[:, 0], ["left to XLA"], False),
-    "rows needed": (
-        lambda t, i, w: (rows := t[i]) + rows.sum(1, keepdims=True),
-        ["embedding (not fused: its rows are needed anyway)"],
-        False,
-    ),
-    "two lookups": (
-        lambda t, i, w: (t[:, :1][i] * t[:, 1:2][i]).sum(1),
-        [*BAG, "embedding"],
-        False,
-    ),
+    "rows needed": (rows_and_their_sum, ["embedding (not fused: its rows are needed"], False),
+    "two lookups": (lambda t, i, w: (t[:, :1][i] * t[:, 1:2][i]).sum(1), [*BAG, "embed"], False),
     "two axes": (lambda t, i, w: t[i, i], ["left to XLA: it indexes several axes at once"], False),
     "a part": (lambda t, i, w: t[i, :2], ["left to XLA"], False),
     "set": (lambda t, i, w: t.at[i[0, ::2]].set(1), ["left to XLA"], False),

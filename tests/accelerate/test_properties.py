@@ -1,5 +1,7 @@
 """Random indexing expressions give the values, the types and the derivatives of plain JAX."""
 
+import functools
+
 import hypothesis
 import jax
 import jax.numpy as jnp
@@ -12,19 +14,19 @@ from helpers import BFLOAT16, random_values
 
 from .same import check_same
 
+
+def branched(f, *xs):
+    return lax.cond(xs[1].sum() > 0, f, lambda *xs: 2 * f(*xs), *xs)
+
+
 NESTINGS = {
-    "none": lambda f: f,
-    "jit": jax.jit,
-    "checkpoint": jax.checkpoint,
-    "cond": lambda f: lambda *xs: lax.cond(xs[1].sum() > 0, f, lambda *xs: 2 * f(*xs), *xs),
-    "scan": lambda f: lambda t, i, w: lax.map(lambda own: f(t, own, w), jnp.stack([i, i[::-1]])),
-    "vmap of ids": lambda f: (
-        lambda t, i, w: jax.vmap(f, (None, -1, None))(t, jnp.stack([i, 0 * i], -1), w)
-    ),
-    "vmap of tables": lambda f: (
-        lambda t, i, w: jax.vmap(f, (1, None, None))(jnp.stack([t, 2 * t], 1), i, w)
-    ),
-    "vmap of both": lambda f: lambda *xs: jax.vmap(f)(*(jnp.stack([x, x[::-1]]) for x in xs)),
+    "jit": lambda f, *xs: jax.jit(f)(*xs),
+    "checkpoint": lambda f, *xs: jax.checkpoint(f)(*xs),
+    "cond": branched,
+    "scan": lambda f, t, i, w: lax.map(lambda own: f(t, own, w), jnp.stack([i, i[::-1]])),
+    "vmap of ids": lambda f, t, i, w: jax.vmap(f, (None, -1, None))(t, jnp.stack([i, ~i], -1), w),
+    "vmap of tables": lambda f, t, i, w: jax.vmap(f, (1, None, None))(jnp.stack([t, -t], 1), i, w),
+    "vmap of both": lambda f, *xs: jax.vmap(f)(*(jnp.stack([x, x[::-1]]) for x in xs)),
 }
 
 
@@ -65,7 +67,7 @@ def programs(draw):
     nestings = draw(st.lists(st.sampled_from(list(NESTINGS)), max_size=2))
     hypothesis.note(f"{axis=}, {mode=}, {links=}, {ending=}, {summed=}, {nestings=}")
     for name in nestings:
-        function = NESTINGS[name](function)
+        function = functools.partial(NESTINGS[name], function)
     table, weights = (3 * random_values(rng, own) for own in (shape, count))
     ids = ids.astype(draw(st.sampled_from(["int32", "int16"])))
     return function, table.astype(dtype), ids, weights.astype(dtype)

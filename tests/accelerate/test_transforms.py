@@ -34,6 +34,10 @@ def with_custom_vjp(table, ids):
     return function(table, ids)
 
 
+def with_constants(table, ids):
+    return jax.jit(lambda table: pooled(table, ids) * TABLE[0])(table) + 1
+
+
 def large(table, ids):
     return sum(pooled(table, ids) * k for k in range(20))
 
@@ -47,6 +51,7 @@ NESTINGS = {
     "scan": lambda t, i: lax.scan(lambda h, own: (h + pooled(t, own), h), t[0], i)[0],
     "cond": lambda t, i: lax.cond(i[0, 0] > 0, pooled, lambda t, i: t[:2], t, i),
     "checkpoint": jax.checkpoint(pooled),
+    "constants in a checkpoint": jax.checkpoint(with_constants),
     "custom_jvp": with_custom_jvp,
     "custom_vjp": with_custom_vjp,
     "grad": lambda t, i: with_gradient(jax.checkpoint(pooled))(t, i)[1],
@@ -100,6 +105,19 @@ def test_arguments_and_results_may_be_anything():
     result = ja.accelerate(function)(jnp.asarray(TABLE), "sum", ids=IDS)
     assert_close(result.pop("rows"), TABLE[IDS].sum(1))
     assert result == {"how": "sum", "none": None, "count": 2}
+
+
+def test_dicts_keep_their_order():
+    fast = ja.accelerate(lambda named, **more: [*named, *more])
+    assert fast({"b": IDS, "a": IDS}, d=IDS, c=IDS) == ["b", "a", "d", "c"]
+
+
+def test_an_eager_call_makes_no_nan_of_its_own():
+    def function(table, ids):
+        return (jnp.take(table, ids, 0) * 2).sum(1, where=ids[..., None] > 0)
+
+    with jax.debug_nans():
+        assert_alike(ja.accelerate(function)(TABLE, IDS), function(TABLE, IDS))
 
 
 def test_it_never_serves_a_stale_closure():
@@ -164,6 +182,25 @@ def test_a_table_that_is_only_looked_up_gets_a_row_grad(name, table):
     np.testing.assert_allclose(
         got["table"].to_dense(), wanted["table"], atol=0.05 if "cast" in name else 1e-5
     )
+
+
+@pytest.mark.parametrize("name", ["rows", "masked", "edges"])
+def test_a_table_of_three_axes_stays_dense_whatever_the_fusion(name):
+    def loss(table):
+        return jnp.sin(SPARSE[name](table, IDS)).sum()
+
+    table, sparse = TABLE.reshape(5, 2, 2), ja.sparse.grad(ja.accelerate(loss))
+    assert_close(jax.jit(sparse)(table), jax.jit(jax.grad(loss))(table))
+
+
+def test_a_custom_rule_may_have_an_integer_result():
+    function = jax.custom_vjp(lambda table: (table[IDS], jnp.arange(2)))
+    function.defvjp(
+        lambda table: (function(table), None),
+        lambda _, cotangents: (jnp.zeros(TABLE.shape).at[IDS].add(3 * cotangents[0]),),
+    )
+    got = jax.jit(ja.sparse.grad(ja.accelerate(lambda table: function(table)[0].sum())))(TABLE)
+    assert_close(got + 0 * TABLE, np.float32([3, 3, 6, 0, 6])[:, None].repeat(4, 1))
 
 
 def test_picking_from_activations_does_not_make_a_parameter_a_table():

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from jax import Array
+from jax import Array, float0
 from jax.extend.core import JaxprEqn, Literal
 
 from jax_aclnn._core.dtypes import FLOATS
@@ -88,12 +88,12 @@ def _lookup(eqn: JaxprEqn, operands: Values) -> Values | None:
 
 def _broadcast(eqn: JaxprEqn, operands: Values) -> Values | None:
     """Puts off what may be the zeros that a gradient starts from, which are as large as a table."""
-    source = eqn.invars[0]
+    source: Any = eqn.invars[0]
     if len(operands) != 1 or operands[0].looked_up:
         return None
-    is_zero = operands[0].parts == () or (
-        isinstance(source, Literal) and not type_of_operand(eqn).shape and source.val == 0
-    )
+    kind = type_of_operand(eqn)
+    is_number = isinstance(source, Literal) and not kind.shape and kind.dtype != float0
+    is_zero = operands[0].parts == () or (is_number and source.val == 0)
     dense = functools.cache(jaxprs.later(lambda: _bound(eqn, operands)[0]))
     return [Value(dense, () if is_zero else None, False, eqn)]
 

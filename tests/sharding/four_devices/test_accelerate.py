@@ -85,3 +85,9 @@ def test_an_inner_jit_keeps_its_out_shardings():
     inner = jax.jit(lambda table, ids: table[ids], out_shardings=wanted)
     fast = jax.jit(ja.accelerate(lambda table, ids: inner(table, ids + 1)))
     assert fast(put(mesh, TABLE), put(mesh, IDS)).sharding.is_equivalent_to(wanted, 3)
+
+
+@pytest.mark.parametrize("function", [lambda t, i, w: t[i[0, 0]] + t[i].sum(1), bag, edges])
+def test_an_eager_call_on_a_mesh_that_is_not_set(function):
+    args = put_all(line(), [TABLE, IDS, WEIGHTS], [P()] * 3)
+    assert_alike(ja.accelerate(function)(*args), function(*args))
