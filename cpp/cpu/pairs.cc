@@ -103,9 +103,11 @@ int64_t ReduceOwnPairs(const RowPairs& whole, const PairIds& pairs, int64_t begi
       job.sources = kept_all ? from : sources;
     }
     job.is_plain = kept_all && !from && job.heads == 1;
-    // The hardware follows rows that are read in order, unless long ones are passed over.
+    // The hardware follows rows that are read in order, but not long ones that are passed over
+    // or that come from memory.
     const int64_t row_bytes = job.stride * SizeOf(job.dtype);
-    if (!from) job.fetches_rows = !kept_all && row_bytes >= kCacheLineBytes;
+    const bool are_far = !kept_all || pairs.count * row_bytes > 2 * kMostUnsharedBytes;
+    if (!from) job.fetches_rows = are_far && row_bytes >= kCacheLineBytes;
 
     const int64_t own = (job.scales_rows ? first_source : begin) * job.heads * real_bytes;
     job.rows += first_source * row_bytes;

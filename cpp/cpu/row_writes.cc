@@ -17,6 +17,8 @@ constexpr int64_t kFewestTileBytes = 1 << 10;
 constexpr int64_t kMostStagedRowsPerId = 2;
 // What the direct path spends on an id, in the units of kSegmentKeyCost.
 constexpr int64_t kDirectIdCost = 16;
+// Wider rows that several terms share gain more from a sort, which fills the table as it goes.
+constexpr int64_t kMostSharedDirectBytes = 256;
 // This much of a table is initialised at a time, and is still in the cache when it is written.
 constexpr int64_t kFillBytes = 128 << 10;
 // With more rows than this for each id, most are never written, and may as well bypass the cache.
@@ -58,6 +60,8 @@ bool CanAddDirectly(const RowWrite& write) {
   const bool has_sources = write.terms.sources.data;
   if (write.terms.positions || to.sources.data || !to.windows.empty() || to.bound > INT32_MAX ||
       (has_sources && write.rows_per_group > INT32_MAX))
+    return false;
+  if ((has_sources || write.terms.repeat > 1) && TermBytes(write) > kMostSharedDirectBytes)
     return false;
   return !IsHalf(write.table.dtype) ||
          (to.bound <= kMostStagedRowsPerId * to.count &&

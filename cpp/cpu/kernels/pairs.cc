@@ -15,6 +15,7 @@ INLINE void ForParts(int64_t columns, const Body& body) {
   if constexpr (std::is_same_v<T, float>) {
     int64_t i = 0;
     for (; i + kLanes<T> <= columns; i += kLanes<T>) body(i, Constant<kLanes<T>>{});
+    if (i == columns) return;
     if constexpr (kLanes<T> > 8) {
       if (columns & 8) body(columns & -16, Constant<8>{});
     }
@@ -48,7 +49,7 @@ struct Pair {
   int64_t cell, row, own, id;
 };
 
-// With kUnrolls, plain pairs of narrow rows have a loop of their own.
+// With kUnrolls, plain pairs have loops of their own.
 template <typename T, bool kUnrolls = false, typename Columns, typename Body>
 INLINE void ForPairs(const RowPairs& job, const Columns columns, const Body& body) {
   constexpr bool kIsNarrow = !std::is_integral_v<Columns> && Columns{} < kFewestHeadColumns;
@@ -78,13 +79,20 @@ INLINE void ForPairs(const RowPairs& job, const Columns columns, const Body& bod
   if constexpr (kIsNarrow) {  // The test for fetching would be much of the work.
     for (; i < fetched; ++i) fetch(i + ahead), visit(i);
   }
-  if constexpr (kUnrolls && !std::is_integral_v<Columns>) {
-    constexpr int64_t kStep = Columns{} <= 8 ? 4 : 1;
+  if constexpr (kUnrolls && !std::is_integral_v<Columns> && Columns{} <= 8) {
+    constexpr int64_t kStep = 4;
     for (; job.is_plain && !fetches && i + kStep <= job.count; i += kStep) {
 #pragma GCC unroll 4
       for (int64_t k = i; k < i + kStep; ++k)
         body(Pair{job.ids[k] * int64_t{columns}, k * columns, k, job.ids[k]});
       KeepScalar();
+    }
+  }
+  if constexpr (kUnrolls && !kIsNarrow) {  // The general loop has too much to keep in registers.
+    for (; job.is_plain && i < job.count; ++i) {
+      if (i < fetched && job.fetches_table) fetch_cells(job.ids[i + ahead]);
+      if (i < fetched && job.fetches_rows) fetch_row(i + ahead);
+      body(Pair{job.ids[i] * stride, i * stride, i, job.ids[i]});
     }
   }
   for (; i < job.count; ++i) {
@@ -239,7 +247,7 @@ void ReducePairsOf(const RowPairs& job) {
     if (job.reduction == Reduction::kMin)
       return WithColumns<T, 1, 2, 3, 4, 8>(job, [&](auto n) { ExtremeOfPairs<T, false>(job, n); });
   }
-  WithColumns<T, 1, 2, 3, 4, 5, 6, 7, 8, 16, 32>(job, [&](auto n) {
+  WithColumns<T, 1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32>(job, [&](auto n) {
     job.scales ? AddPairs<T, kIsFloat<T>>(job, n) : AddPairs<T, false>(job, n);
   });
 }
