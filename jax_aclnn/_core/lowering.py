@@ -67,7 +67,7 @@ def rule(
     symbolic = any(not isinstance(getattr(kind, "size", 0), int) for kind in ctx.avals_in)
     platforms = ctx.platforms or ctx.module_context.platforms
     exported = ctx.module_context.lowering_parameters.for_export
-    runs_here = not exported and ctx.module_context.get_backend(optional=True) is not None
+    runs_here = not exported and _has_client(ctx)
     targets = {name: Target(name, exported, symbolic, runs_here, params.op) for name in platforms}
     backends = {name: params.backend.on(target) for name, target in targets.items()}
 
@@ -83,3 +83,10 @@ def rule(
         return lax.platform_dependent(*arrays, **branches)
 
     return mlir.lower_fun(compute)(ctx, *values)
+
+
+def _has_client(ctx: mlir.LoweringRuleContext) -> bool:
+    try:
+        return ctx.module_context.get_backend(optional=True) is not None
+    except RuntimeError:  # It is compiled ahead of time, for a platform that this process lacks.
+        return False
