@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from jax_aclnn import optim, sparse
+from jax_aclnn._backends.placement import cpu_device
 from jax_aclnn._core import arguments
 from jax_aclnn._core.arguments import ArrayInput, OutOfRange
 from jax_aclnn._core.dtypes import FLOATS
@@ -72,7 +73,7 @@ class HostTables:
             )
         arguments.check_out_of_range(op, out_of_range)
         self._tables, self._mode = tables, out_of_range
-        self._to, self._cpu = to or jax.devices()[0], _cpu(op)
+        self._to, self._cpu = to or jax.devices()[0], cpu_device(op)
         self._lock = threading.Lock()  # It guards `_arrays`, `_steps` and `_pending`.
         self._pending: _Update | None = None
         self._lookup = jax.jit(functools.partial(tables.lookup, out_of_range=out_of_range))
@@ -137,13 +138,18 @@ class HostTables:
                 name: _pieces(op, f"the gradient of feature {name!r}", row_gradients[name], x.shape)
                 for name, x in rows.items()
             }
-            key = None if key is None else self._own(_as_key(op, "key must be", key))
-            is_ready = all(piece.is_ready() for piece in jax.tree.leaves(pieces))
+            if key is not None:
+                # A key that is made on the model's device may be queued behind the model.
+                key = _as_key(op, "key must be", key)
+                key = key.addressable_data(0) if isinstance(key, Array) else jnp.array(key)
+            sent = pieces, key
+            awaited = jax.tree.leaves((pieces, jax.tree.map(jax.random.key_data, key)))
+            is_ready = all(x.is_ready() for x in awaited)
             if not is_ready:
-                # The caller may reuse the batch, or donate the gradients, before they are read.
-                batch, pieces = jax.tree.map(np.array, batch), jax.tree.map(_fetching, pieces)
+                # The caller may reuse the batch, or donate the rest, before they are read.
+                batch, sent = jax.tree.map(np.array, batch), jax.tree.map(_fetching, sent)
             with self._current(op):
-                self._pending = _Update(batch, pieces, key)
+                self._pending = _Update(batch, *sent)
                 if is_ready:
                     self._catch_up()
 
@@ -177,10 +183,10 @@ class HostTables:
 
     def _catch_up(self) -> None:
         assert self._pending is not None
-        batch, gradients, key = self._pending
+        batch, *sent = self._pending
         try:
             # A step that was given a failed array would lose the tables that are donated to it.
-            gradients = jax.device_put(jax.block_until_ready(gradients), self._cpu)
+            gradients, key = jax.device_put(jax.block_until_ready(sent), self._cpu)
             with uninterrupted():
                 steps = np.uint32(self._steps % 2**32)
                 self._arrays = self._step(self._arrays, batch, gradients, key, steps)
@@ -208,15 +214,6 @@ class HostTables:
             return moved if is_donated and isinstance(x, Array) else jnp.copy(moved)
 
         return jax.tree.map(owned, tree)
-
-
-def _cpu(op: str) -> Any:
-    try:
-        return jax.local_devices(backend="cpu")[0]
-    except RuntimeError as error:
-        raise RuntimeError(
-            f"{op}: it needs JAX's CPU platform. Add it to JAX_PLATFORMS, as in 'cuda,cpu'."
-        ) from error
 
 
 def _steps_taken(state: Any) -> int:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_aclnn._backends import BACKENDS
+from jax_aclnn._backends.placement import computing_on, cpu_device
 from jax_aclnn._core import arguments
 from jax_aclnn._core.arguments import ArrayInput
 from jax_aclnn._core.arrays import varying_axes
@@ -60,12 +61,7 @@ class KeyMap:
 
     def init(self) -> State:
         """An empty map, as a dict of uint32 arrays on the CPU. Its layout is a stored format."""
-        # Only an accelerator needs arrays to be bound to the CPU, which would keep them off a mesh.
-        device = None if jax.default_backend() == "cpu" else jax.local_devices(backend="cpu")[0]
-        return {
-            name: jnp.full(shape, ALL_ONES if len(shape) == 2 else 0, "uint32", device=device)
-            for name, shape in self._shapes().items()
-        }
+        return _on_cpu("KeyMap.init", self._empty)
 
     def find(self, state: State, keys: ArrayInput) -> Array:
         """The int32 id of each key, or -1 if it is absent or missing, which `"pad"` skips."""
@@ -113,9 +109,18 @@ class KeyMap:
             raise TypeError(f"{op}: old must be a KeyMap, got a {type(old).__name__}")
         if old.capacity > self.capacity:
             raise ValueError(f"{op}: a map cannot shrink from {old.capacity} to {self.capacity}")
+        return _on_cpu(op, lambda state: self._refilled(op, state, old), old._as_dict(op, state))
+
+    def _empty(self) -> State:
+        return {
+            name: jnp.full(shape, ALL_ONES if len(shape) == 2 else 0, "uint32")
+            for name, shape in self._shapes().items()
+        }
+
+    def _refilled(self, op: str, state: State, old: "KeyMap") -> State:
         state = old._checked(op, state)
         # The ids in use are always the first ones, so inserting their keys in order restores them.
-        ids, _, new = _refill(KeyMap(self.capacity), self.init(), state["keys"])
+        ids, _, new = _refill(KeyMap(self.capacity), self._empty(), state["keys"])
         if not isinstance(ids, jax.core.Tracer):
             used = np.arange(old.capacity)
             if (np.asarray(ids) != np.where(used < old.stats(state)["size"], used, -1)).any():
@@ -131,11 +136,15 @@ class KeyMap:
             "stamps": (self.capacity,),
         }
 
+    def _as_dict(self, op: str, state: Any) -> dict[str, Any]:
+        names = list(self._shapes())
+        if not isinstance(state, Mapping) or state.keys() != set(names):
+            raise TypeError(f"{op}: state must be a dict of {names}, as `init` gives")
+        return {name: state[name] for name in names}
+
     def _checked(self, op: str, state: Any) -> State:
         shapes = self._shapes()
-        if not isinstance(state, Mapping) or state.keys() != shapes.keys():
-            raise TypeError(f"{op}: state must be a dict of {list(shapes)}, as `init` gives")
-        arrays = {name: arguments.as_array(op, name, state[name]) for name in shapes}
+        arrays = {k: arguments.as_array(op, k, x) for k, x in self._as_dict(op, state).items()}
         for name, x in arrays.items():
             if x.shape != shapes[name] or x.dtype != np.uint32:
                 raise ValueError(
@@ -147,6 +156,18 @@ class KeyMap:
 
 
 _refill = jax.jit(KeyMap.insert, static_argnums=0, donate_argnums=1)
+
+
+def _on_cpu(op: str, make: Callable[..., State], *states: Any) -> State:
+    """Only beside an accelerator is the result bound to the CPU, which keeps it off a mesh."""
+    if (cpu := cpu_device(op)) == jax.local_devices()[0]:
+        return make(*states)
+
+    def moved(x: Any) -> Any:
+        return jax.device_put(x, cpu) if isinstance(x, Array) else x
+
+    with computing_on(cpu):
+        return jax.device_put(make(*jax.tree.map(moved, states)), cpu)
 
 
 def _same_on_all_devices(op: str, keys: Array) -> Array:

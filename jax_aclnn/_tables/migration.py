@@ -1,5 +1,6 @@
 """Moves a tree that was made for one `TableSet` to another, table by table."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_aclnn._backends.placement import computing_on
 from jax_aclnn._tables.layout import DEFAULT_LABEL, Stack, kind_of, label_of
 from jax_aclnn._tables.leaves import Leaf, Leaves, Path
 from jax_aclnn._tables.row_copies import RowCopy, with_rows_copied
@@ -85,7 +87,8 @@ class Migration:
             # A step cannot donate one array twice, so groups do not share their count.
             is_shared = source.path in taken and isinstance(value, jax.Array)
             taken.add(source.path)
-            return value.copy() if is_shared else value
+            with _beside(value):
+                return value.copy() if is_shared else value
 
         # Each shard is built on its own device, which a mesh in the context would forbid.
         with jax.set_mesh(None):
@@ -213,7 +216,13 @@ def _is_copy(state: Any, weights: Any) -> bool:
     """Weights that are all alike prove nothing, as any state of zeros equals weights of zeros."""
     if np.shape(state) != np.shape(weights):
         return False
-    return bool(weights.min() < weights.max() and (state == weights.astype(state.dtype)).all())
+    with _beside(weights):
+        return bool(weights.min() < weights.max() and (state == weights.astype(state.dtype)).all())
+
+
+def _beside(x: Any) -> contextlib.AbstractContextManager[None]:
+    is_loose = isinstance(x, jax.Array) and not x.committed
+    return computing_on(x.device) if is_loose else contextlib.nullcontext()
 
 
 def _placed_like(model: Any, leaf: Any) -> Any:
@@ -222,7 +231,7 @@ def _placed_like(model: Any, leaf: Any) -> Any:
         return leaf
     if model.committed:
         return jax.device_put(leaf, model.sharding)
-    if isinstance(leaf, jax.Array) and not leaf.committed:
+    if isinstance(leaf, jax.Array) and not leaf.committed and leaf.device == model.device:
         return leaf
     # Passing through NumPy frees it from its device, so that it can join the others on any mesh.
     with jax.default_device(model.device):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_aclnn._backends.placement import computing_on
 from jax_aclnn._ops.embedding import index_copy
 
 _CHUNK_BYTES = 4 << 20
@@ -46,8 +47,7 @@ def _shard_with_rows(
     op: str, shard: Any, shape: tuple[int, ...], copies: Sequence[RowCopy]
 ) -> Array:
     first, end, _ = shard.index[0].indices(shape[0])
-    # An array that is not committed to its device would otherwise move to the default one.
-    with jax.default_device(shard.device):
+    with computing_on(shard.device):
         result = jnp.copy(shard.data)
         # Every chunk has this many rows, so that one program writes them all.
         size = min(end - first, max(_CHUNK_BYTES * len(result) // max(result.nbytes, 1), 1))
@@ -88,9 +88,7 @@ def _rows(op: str, source: Any, first: int, count: int) -> np.ndarray:
         begin, end, _ = shard.index[0].indices(len(source))
         low, high = max(begin, first), min(end, first + count)
         if low < high:
-            # NumPy reads a CPU's shard in place. Others are cut first, as JAX keeps its fetches.
-            whole = np.asarray(shard.data) if shard.device.platform == "cpu" else shard.data
-            part = np.asarray(whole[low - begin : high - begin])
+            part = _fetched(shard.data, slice(low - begin, high - begin))
             rows[(slice(low - first, high - first), *shard.index[1:])] = part
             filled += part.size
     if filled < rows.size:
@@ -99,3 +97,15 @@ def _rows(op: str, source: Any, first: int, count: int) -> np.ndarray:
             "arrays in each process, and migrate that."
         )
     return rows
+
+
+def _fetched(shard: Array, rows: slice) -> np.ndarray:
+    if _is_host_memory(shard.device):
+        return np.asarray(shard)[rows]
+    # JAX would keep the host's copy of a whole shard for as long as the shard lives.
+    with computing_on(shard.device):
+        return np.asarray(shard[rows])
+
+
+def _is_host_memory(device: Any) -> bool:
+    return bool(device.platform == "cpu")

@@ -12,7 +12,7 @@ import pytest
 
 import jax_aclnn as ja
 from helpers import RUN_TIME_ERRORS, assert_equal, refused
-from processes import TESTS, finish, start
+from processes import finish, start
 
 from .hosting import OPTIMIZER, TABLES, batch_of, check_training, loss_of, optimizer_for
 
@@ -49,7 +49,7 @@ def test_a_lookup_before_the_update_reads_the_older_rows(host):
     ahead = host.lookup(batch_of(0))
     host.update(batch_of(0), jax.grad(loss_of)(rows))
     assert_equal(ahead, expected)
-    assert (host.lookup(batch_of(0))["user"] != expected["user"]).any()
+    assert (host.lookup(batch_of(0))["user"] != np.asarray(expected["user"])).any()
 
 
 def test_the_tables_survive_bad_input(host):
@@ -185,14 +185,18 @@ def test_rounding_follows_from_the_arguments():
 
 
 def test_donated_arrays_are_not_copied():
-    params = jax.block_until_ready(TABLES.init(jax.random.key(0)))
+    with jax.default_device(jax.devices("cpu")[0]):
+        params = jax.block_until_ready(TABLES.init(jax.random.key(0)))
     addresses = {key: x.unsafe_buffer_pointer() for key, x in params.items()}
     train(host := ja.HostTables(TABLES, OPTIMIZER, params, donate=True), 0)
     assert {key: x.unsafe_buffer_pointer() for key, x in host.params.items()} == addresses
 
 
 def test_beside_a_second_client():
-    finish(start(TESTS / "tables" / "second_client.py", JAX_PLATFORMS=""))
+    """This file again, and the tests of what only then differs."""
+    files = "tables/second_client.py", __file__, "sharding/four_devices/test_host_tables.py"
+    options = "-p", "no:cacheprovider", "-p", "tables.second_client", "-k", "not beside_a_second"
+    finish(start("-m", "pytest", *options, *files, JAX_PLATFORMS="", JAX_NUM_CPU_DEVICES="4"))
 
 
 def test_it_resumes_from_a_checkpoint_in_a_grown_set(host, tmp_path):
@@ -240,6 +244,8 @@ def test_bad_arguments(monkeypatch):
     monkeypatch.setattr(jax, "local_devices", no_such_platform)
     with pytest.raises(RuntimeError, match="JAX_PLATFORMS"):
         ja.HostTables(TABLES, OPTIMIZER, key)
+    with pytest.raises(RuntimeError, match=r"KeyMap\.init.*JAX_PLATFORMS"):
+        ja.KeyMap(3).init()
     monkeypatch.setattr(jax, "process_count", lambda: 2)
     with refused("HostTables", "one process"):
         ja.HostTables(TABLES, OPTIMIZER, key)
