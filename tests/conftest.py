@@ -35,6 +35,8 @@ os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_FLAGS))
 jax.config.update("jax_traceback_in_locations_limit", 0)
 # In each new interpreter, OpenBLAS's threads would spin while they wait for work.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Tests start processes, which could not use a GPU whose memory this one had reserved.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # JAX's caches hold millions of objects, which the collector would keep walking through.
 gc.set_threshold(100_000, 20, 100)
 
@@ -193,6 +195,13 @@ def backend(request):
         request.getfixturevalue("gpu")
     with ja.backend(request.param):
         yield request.param
+
+
+@pytest.fixture(autouse=True, scope="session")
+def exact_products():
+    """A GPU would compute the references' float32 products in TF32."""
+    if has_gpu():
+        jax.config.update("jax_default_matmul_precision", "highest")
 
 
 @pytest.fixture(autouse=True, scope="module")

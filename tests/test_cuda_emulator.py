@@ -185,11 +185,11 @@ def test_a_copy_is_complete_only_after_a_synchronisation(client):
     assert client.returned == (0, 0, 0.0, 0, 2.0)
 
 
-@pytest.mark.parametrize(("misalign", "alignment"), [(False, 16), (True, 4)])
-def test_buffers_are_no_better_aligned_than_promised(client, misalign, alignment):
-    client.emulator.misalign = misalign
-    client.run(lambda c: {start & -start for start in (c.call.operand, c.call.result)})
-    assert client.returned == {alignment}
+@pytest.mark.parametrize(("positions", "alignments"), [([], [16, 16]), ([1], [16, 4])])
+def test_buffers_are_no_better_aligned_than_promised(client, positions, alignments):
+    client.emulator.misalign(positions)
+    client.run(lambda c: [start & -start for start in (c.call.operand, c.call.result)])
+    assert client.returned == alignments
 
 
 def test_handlers_run_on_several_threads_at_once(client):
@@ -238,7 +238,7 @@ def test_an_overrun_is_found(client):
     ],
 )
 def test_a_fault_fails_the_call_and_names_the_line(client, job, text):
-    client.emulator.misalign = True
+    client.emulator.misalign()
     with pytest.raises(XLA_ERRORS, match="faulted"):
         client.run(lambda c: c.launch(job))
     assert "program.cu:" in client.emulator.violations[0]
@@ -300,6 +300,7 @@ def test_the_compiler_refuses(client):
     client.emulator.set_compiler_architectures([75])
     assert client.compile("sm_80").status == 5
     expect(client, "sm_80")
+    client.emulator.build_at_once()
     built = client.compile(source=KERNEL.replace(b"float local", b"int spare; float local"))
     assert built.status == 6 and b"spare" in built.programlog
     expect(client, "spare")

@@ -1,6 +1,7 @@
 #include "cuda/driver.h"
 
-#include <unordered_map>
+#include <map>
+#include <shared_mutex>
 
 #include "cuda/compiler.h"
 #include "cuda/library.h"
@@ -49,9 +50,9 @@ struct Driver {
   Entry<char*, const char*, size_t, void*> copy_to_host{library, "cuMemcpyDtoHAsync_v2"},
       copy{library, "cuMemcpyDtoDAsync_v2"};
 
-  std::mutex mutex{};
-  // By context and source. XLA keeps its contexts until the process ends.
-  std::unordered_map<void*, std::unordered_map<std::string, void*>> kernels{};
+  std::shared_mutex mutex{};
+  // By context and key. XLA keeps its contexts until the process ends.
+  std::map<std::pair<void*, KernelKey>, void*> kernels{};
 };
 
 namespace {
@@ -98,17 +99,18 @@ Stream::Stream(void* handle) : driver_(lazy_driver.Get()), handle_(handle) {
   driver_.Call(driver_.current_context, &context_);
 }
 
-void* Stream::Kernel(const std::string& source) const {
-  std::unique_lock lock(driver_.mutex);
-  void*& kernel = driver_.kernels[context_][source];
-  if (kernel) return kernel;
+void* Stream::Kernel(KernelKey key, const std::function<std::string()>& source) const {
+  {
+    const std::shared_lock lock(driver_.mutex);
+    const auto found = driver_.kernels.find({context_, key});
+    if (found != driver_.kernels.end()) return found->second;
+  }
   // Loading may wait for this GPU, which may be in a collective with one that needs the lock.
-  lock.unlock();
   int device = 0;
   driver_.Call(driver_.current_device, &device);
-  void* const loaded = LoadKernel(driver_, Compile(source, driver_.ArchitectureOf(device)));
-  lock.lock();
-  return kernel = loaded;
+  void* const loaded = LoadKernel(driver_, Compile(source(), driver_.ArchitectureOf(device)));
+  const std::lock_guard lock(driver_.mutex);
+  return driver_.kernels[{context_, key}] = loaded;
 }
 
 void Stream::Launch(void* kernel, std::array<unsigned, 3> grid, std::array<unsigned, 3> block,

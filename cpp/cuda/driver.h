@@ -3,7 +3,9 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <string>
+#include <utility>
 
 namespace jax_aclnn::cuda {
 
@@ -14,13 +16,16 @@ std::string DescribeDevices();
 
 struct Driver;
 
+// Stands for a source: the attribute "kernel" of a launch, and whether it is aligned.
+using KernelKey = std::pair<int64_t, bool>;
+
 // One of XLA's streams. XLA keeps its context current on this thread while a handler runs.
 class Stream {
  public:
   explicit Stream(void* handle);
 
-  // The function "Kernel" of this source, compiled and loaded if this is its first use.
-  void* Kernel(const std::string& source) const;
+  // The function "Kernel" of a source, which is written, compiled and loaded only on first use.
+  void* Kernel(KernelKey key, const std::function<std::string()>& source) const;
   void Launch(void* kernel, std::array<unsigned, 3> grid, std::array<unsigned, 3> block,
               void** arguments) const;
   void Clear(char* data, int64_t bytes) const;

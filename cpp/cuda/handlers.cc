@@ -23,20 +23,9 @@ Buffer OnHost(const Buffer& buffer, std::vector<char>& copy, const Stream& strea
   return {.data = copy.data(), .dtype = buffer.dtype, .dims = buffer.dims, .rank = buffer.rank};
 }
 
-Program ProgramOf(const DeviceCall& call) {
-  Program program(call.Text("job"), call.Integer("lanes"));
-  const std::vector<std::string_view> results = Words(call.Text("results"));
-  for (const std::string_view name : Words(call.Text("operands"))) {
-    if (name == "after" || std::ranges::count(results, name)) continue;
-    program.AddBuffer(name, call.Operand(name), /*is_written=*/false);
-  }
-  for (const std::string_view name : results) {
-    program.AddBuffer(name, call.Result(name), /*is_written=*/true);
-  }
-  for (const std::string_view name : Words(call.Text("numbers"))) {
-    program.AddNumber(name, call.Integer(name));
-  }
-  return program;
+void* KernelOf(const DeviceCall& call, const Stream& stream, bool is_aligned) {
+  return stream.Kernel({call.Integer("kernel"), is_aligned},
+                       [&] { return SourceOf(call, is_aligned); });
 }
 
 // XLA's dynamic-slice fusion has been known to ignore that a result overwrites an operand.
@@ -52,10 +41,13 @@ void CopyUnaliased(const DeviceCall& call, const Stream& stream) {
 
 }  // namespace
 
-void Load(const DeviceCall& call) { Stream(call.stream()).Kernel(ProgramOf(call).Source()); }
+void Load(const DeviceCall& call) {
+  const Stream stream(call.stream());
+  KernelOf(call, stream, /*is_aligned=*/true);
+  if (!call.Text("packed").empty()) KernelOf(call, stream, /*is_aligned=*/false);
+}
 
 void Launch(const DeviceCall& call) {
-  Program program = ProgramOf(call);
   const int64_t groups = call.Integer("groups"), items = call.Integer("items"),
                 chunks = call.Integer("chunks");
   Require(groups > 0 && items > 0 && chunks > 0, "some work to launch");
@@ -64,10 +56,13 @@ void Launch(const DeviceCall& call) {
   const unsigned across = (chunks + parts - 1) / parts, down = kBlockThreads / across;
   const Stream stream(call.stream());
   CopyUnaliased(call, stream);
-  stream.Launch(stream.Kernel(program.Source()),
+  std::vector<int64_t> words = ArgumentsOf(call);
+  std::vector<void*> arguments;
+  for (int64_t& word : words) arguments.push_back(&word);
+  stream.Launch(KernelOf(call, stream, IsAligned(call)),
                 {Blocks(items, down, kMostBlocksOnX), Blocks(chunks, across, kMostBlocksOnYAndZ),
                  Blocks(groups, 1, kMostBlocksOnYAndZ)},
-                {across, down, 1}, program.Arguments().data());
+                {across, down, 1}, arguments.data());
 }
 
 void Report(const DeviceCall& call) {

@@ -1,5 +1,7 @@
 #include "cuda/program.h"
 
+#include <algorithm>
+
 namespace jax_aclnn::cuda {
 namespace {
 
@@ -24,39 +26,66 @@ const char* TypeName(Dtype dtype) {
   }
 }
 
+struct Field {
+  std::string_view name;
+  std::optional<Dtype> dtype;  // A number has none.
+  bool is_written;
+  int64_t word;
+};
+
+std::vector<Field> FieldsOf(const Call& launch) {
+  std::vector<Field> fields;
+  const auto add = [&](std::string_view name, const Buffer& buffer, bool is_written) {
+    fields.push_back({name, buffer.dtype, is_written, reinterpret_cast<intptr_t>(buffer.data)});
+  };
+  const std::vector<std::string_view> results = Words(launch.Text("results"));
+  for (const std::string_view name : Words(launch.Text("operands"))) {
+    if (name == "after" || std::ranges::count(results, name)) continue;
+    add(name, launch.Operand(name), /*is_written=*/false);
+  }
+  for (const std::string_view name : results) add(name, launch.Result(name), /*is_written=*/true);
+  for (const std::string_view name : Words(launch.Text("numbers"))) {
+    fields.push_back({name, std::nullopt, false, launch.Integer(name)});
+  }
+  return fields;
+}
+
+std::string TypeOf(const Field& field) {
+  if (!field.dtype) return "int64_t";
+  return std::string(field.is_written ? "" : "const ") + TypeName(*field.dtype) + "* __restrict__";
+}
+
 }  // namespace
 
-void Program::AddBuffer(std::string_view field, const Buffer& buffer, bool is_written) {
-  const auto address = reinterpret_cast<intptr_t>(buffer.data);
-  is_aligned_ &= address % 16 == 0;
-  Add(field, std::string(is_written ? "" : "const ") + TypeName(buffer.dtype) + "* __restrict__",
-      address);
-}
-
-void Program::AddNumber(std::string_view field, int64_t value) { Add(field, "int64_t", value); }
-
-void Program::Add(std::string_view field, const std::string& type, int64_t word) {
-  const std::string name = "argument" + std::to_string(words_.size());
-  parameters_.append(words_.empty() ? "" : ", ").append(type).append(" ").append(name);
-  assignments_.append("  job.").append(field).append(" = ").append(name).append(";\n");
-  words_.push_back(word);
-}
-
-std::string Program::Source() const {
-  return "constexpr int kLanes = " + std::to_string(lanes_) + ";\n" +
-         "constexpr bool kAligned = " + (is_aligned_ ? "true" : "false") + ";\n" +
+std::string SourceOf(const Call& launch, bool is_aligned) {
+  std::string parameters, assignments;
+  int count = 0;
+  for (const Field& field : FieldsOf(launch)) {
+    const std::string name = "argument" + std::to_string(count++);
+    parameters.append(count == 1 ? "" : ", ").append(TypeOf(field)).append(" ").append(name);
+    assignments.append("  job.").append(field.name).append(" = ").append(name).append(";\n");
+  }
+  return "constexpr int kLanes = " + std::to_string(launch.Integer("lanes")) + ";\n" +
+         "constexpr bool kAligned = " + (is_aligned ? "true" : "false") + ";\n" +
          "#include \"cuda/kernels/jobs.h\"\n"
          "using namespace jax_aclnn;\n"
          "using namespace jax_aclnn::cuda;\n"
          "extern \"C\" __global__ void __launch_bounds__(" +
-         std::to_string(kBlockThreads) + ") Kernel(" + parameters_ + ") {\n  " + job_ +
-         " job = {};\n" + assignments_ + "  RunThread(job);\n}\n";
+         std::to_string(kBlockThreads) + ") Kernel(" + parameters + ") {\n  " +
+         std::string(launch.Text("job")) + " job = {};\n" + assignments + "  RunThread(job);\n}\n";
 }
 
-std::vector<void*> Program::Arguments() {
-  std::vector<void*> pointers;
-  for (int64_t& word : words_) pointers.push_back(&word);
-  return pointers;
+std::vector<int64_t> ArgumentsOf(const Call& launch) {
+  std::vector<int64_t> words;
+  for (const Field& field : FieldsOf(launch)) words.push_back(field.word);
+  return words;
+}
+
+bool IsAligned(const Call& launch) {
+  return std::ranges::all_of(Words(launch.Text("packed")), [&](std::string_view name) {
+    const std::optional<Buffer> result = launch.OptionalResult(name);
+    return reinterpret_cast<intptr_t>((result ? *result : launch.Operand(name)).data) % 16 == 0;
+  });
 }
 
 }  // namespace jax_aclnn::cuda

@@ -1,13 +1,12 @@
 """The back end's behaviour that a real device can show. Without one, these run in emulation."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jax_aclnn as ja
-from cuda import workload
-from helpers import W, assert_equal, bad_index, f32, i32
+from cuda import slices, workload
+from helpers import W, assert_equal, bad_index, i32
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -42,20 +41,14 @@ def test_unchecked_offsets_mark_their_bags_and_stay_in_bounds():
         assert np.isnan(pooled).all() and gradient.shape == W.shape
 
 
-def check_sliced_and_stacked_operands():
-    """XLA may fuse the slice, or the stacking, into our call."""
-    added = jax.jit(lambda tables, i: ja.index_add(tables[i], 0, [2], W[:1]))(np.stack([W, -W]), 1)
-    assert_equal(added, f32([[-1, -2], [-3, -4], [-4, -4]]))
-
-    def gradient(_, ids):
-        return None, jax.grad(lambda table: ja.embedding(table, ids).sum())(jnp.asarray(W))
-
-    stacked = jax.lax.scan(gradient, None, i32([[0, 0], [2, 1]]))[1]
-    assert_equal(stacked[..., 0], f32([[2, 0, 0], [0, 1, 1]]))
+def check_slices(name):
+    function, arguments, expected = slices.CASES[name]
+    assert_equal(jax.jit(function)(*arguments), expected)
 
 
-def test_sliced_and_stacked_operands():
-    check_sliced_and_stacked_operands()
+@pytest.mark.parametrize("name", slices.CASES)
+def test_slices_that_xla_fuses_into_a_call(name):
+    check_slices(name)
 
 
 def test_a_first_use_on_every_device_follows_a_collective():

@@ -1,5 +1,7 @@
 """What the shared suites do not reach: long runs, every width, alignment and very large tables."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -74,9 +76,14 @@ def test_every_job_agrees_with_xla(dtype, width):
 
 
 def test_buffers_that_are_not_aligned(emulator):
+    """One at a time, which faults if a job reads in packs a field that is not listed as packed."""
     arguments = workload.arguments()
-    emulator.misalign = True
-    assert_close(jax.jit(workload.every_job)(*arguments), on_xla(*arguments))
+    lowered, expected = jax.jit(workload.every_job).lower(*arguments), on_xla(*arguments)
+    names = re.findall(r'operands = "(.*?)".* results = "(.*?)"', lowered.as_text())
+    program = lowered.compile()
+    for position in range(max(len(" ".join(both).split()) for both in names)):
+        emulator.misalign([position])
+        assert_close(program(*arguments), expected)
 
 
 def test_a_table_past_2_to_the_31_elements():

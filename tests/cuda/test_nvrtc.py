@@ -38,8 +38,13 @@ def test_every_job_compiles(emulator, backend):
     try:
         architectures = [each for each in _native.cuda_architectures() if each >= OLDEST]
         assert architectures[0] == OLDEST and architectures[-1] >= 120
-        for source in sources:
-            for target in (OLDEST, architectures[-1]):
+        aligned = [source for source in sources if "kAligned = true" in source]
+        one_of_each = {job_of(source): source for source in sorted(sources - set(aligned))}
+        for target, chosen in [
+            (OLDEST, aligned),
+            (architectures[-1], [*aligned, *one_of_each.values()]),
+        ]:
+            for source in chosen:
                 assert _native.compile_cuda(source, target).startswith(b"\x7fELF")
     finally:
         _native.set_cuda_compiler(str(emulator.library))

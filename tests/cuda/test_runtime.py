@@ -9,15 +9,17 @@ import pytest
 from jax import export
 
 import jax_aclnn as ja
-from cuda.test_device import check_sliced_and_stacked_operands, look_up
+from cuda.test_device import check_slices, look_up
 from helpers import RUN_TIME_ERRORS, W, assert_equal, i32, refused
 from jax_aclnn import _backends, _native
-from processes import TESTS
+from jax_aclnn._backends.cuda import launch
+from processes import TESTS, platforms_for
 
 pytestmark = pytest.mark.usefixtures("emulator", "gpu")
 
 CUDA_ERROR_OUT_OF_MEMORY = 2
 NVRTC_ERROR_BUILTIN_OPERATION_FAILURE = 7
+VARIANTS = 2  # Of a kernel: for buffers that are aligned, and for any.
 
 
 @pytest.fixture
@@ -38,29 +40,66 @@ def unloaded(emulator):
 def test_a_launch_is_captured_and_never_waits(emulator, unloaded):
     """The emulator captures a handler that declares that it can be, first use included."""
     assert_equal(look_up([2, 9], out_of_range="ignore"), np.stack([W[2], 0 * W[0]]))
-    assert emulator.calls["cuLaunchKernel"] == 1 and emulator.calls["cuModuleLoadData"] == 1
+    assert emulator.calls["cuLaunchKernel"] == 1 and emulator.calls["cuModuleLoadData"] == VARIANTS
     assert emulator.calls["cuStreamSynchronize"] == 0
-    assert emulator.calls["cuThreadExchangeStreamCaptureMode"] == 2
+    assert emulator.calls["cuThreadExchangeStreamCaptureMode"] == 2 * VARIANTS
 
 
 def test_a_result_with_an_address_of_its_own_starts_as_its_operand(emulator):
     emulator.ignore_aliases()
-    check_sliced_and_stacked_operands()
+    check_slices("an overwritten operand")
+    check_slices("a stacked result")
     assert emulator.calls["cuMemcpyDtoDAsync_v2"] > 0
 
 
-def test_the_documented_check_of_a_device_covers_several_gpus():
+def test_the_documented_check_of_a_device_covers_several_gpus(monkeypatch):
     manual = (TESTS.parent / "docs/cuda.md").read_text()
     (command,) = re.findall(r"pytest --backend=cuda .*", manual)
     assert {"tests/cuda", "tests/sharding"} <= set(command.split())
     # A test that asks for the emulator is skipped on a GPU.
-    assert "emulator" not in (TESTS / "cuda/test_device.py").read_text()
+    for file in ("cuda/test_device.py", "sharding/four_devices/test_cuda.py"):
+        assert "emulator" not in (TESTS / file).read_text()
+    assert platforms_for("test_cuda") == "cpu"
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax, "device_count", lambda: 4)
+    assert platforms_for("test_cuda") == "cuda,cpu"
 
 
 def test_a_kernel_is_compiled_once_and_loaded_once_for_each_device(emulator, unloaded):
     for emulator.device, ids in [(0, [1]), (1, [1, 2]), (0, [0, 1, 2])]:
         assert_equal(look_up(ids), W[ids])
-    assert emulator.calls["nvrtcCompileProgram"] == 1 and emulator.calls["cuModuleLoadData"] == 2
+    assert emulator.calls["nvrtcCompileProgram"] == VARIANTS
+    assert emulator.calls["cuModuleLoadData"] == 2 * VARIANTS
+
+
+def test_an_address_that_changes_loads_nothing(emulator, unloaded):
+    """As that of a window does, which slides in a loop."""
+    assert_equal(look_up([2]), W[2:])
+    emulator.misalign()
+    assert_equal(look_up([2]), W[2:])
+    assert len(emulator.kernels_launched) == emulator.calls["cuModuleLoadData"] == VARIANTS
+
+
+@pytest.mark.parametrize(("position", "kernels"), [(0, 2), (1, 1), (2, 1), (3, 2)])
+def test_only_buffers_that_are_read_in_packs_need_alignment(emulator, position, kernels):
+    """The buffers are the table, the ids, the weights and the result."""
+
+    @jax.jit
+    def pool(table, ids, weights):
+        options = {"mode": "sum", "per_sample_weights": weights, "out_of_range": "ignore"}
+        return ja.embedding_bag(table, ids, **options)
+
+    for positions in ([], [position]):
+        emulator.misalign(positions)
+        assert_equal(pool(W, i32([[2, 0]]), W[:1]), W[2:] + 2 * W[:1])
+    assert len(emulator.kernels_launched) == kernels
+
+
+def test_a_loaded_kernel_is_found_without_writing_its_source(emulator, unloaded, monkeypatch):
+    monkeypatch.setattr(launch, "_key", lambda *_: 1)
+    zero = [launch.scratch("zero", dtype="int32")]
+    for job in ("WriteZero", "A job whose source would not compile"):
+        assert jax.jit(lambda job=job: launch.Launcher("op")(job, 1, {}, zero))() == [0]
 
 
 def test_a_compiled_program_finds_its_kernels_again(emulator, unloaded):
@@ -74,7 +113,7 @@ def test_a_gpu_that_is_newer_than_the_compiler_gets_ptx(emulator, unloaded):
     emulator.set_compiler_architectures([75])
     assert "sm_80 through PTX" in ja.info()["cuda"]["why"]
     assert_equal(look_up([1]), W[1:2])
-    assert emulator.calls["nvrtcGetPTX"] == 1 and emulator.calls["nvrtcGetCUBIN"] == 0
+    assert emulator.calls["nvrtcGetPTX"] == VARIANTS and emulator.calls["nvrtcGetCUBIN"] == 0
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,9 @@ A mistake gets CUDA's status where there is one, and is always recorded as a vio
 Kernels
 -------
 A program has one `extern "C" __global__ void __launch_bounds__(256) Kernel(...)`, of pointers and
-`long long`s. The system's `c++` compiles it for the host behind `prelude.h`. A launch runs the
-threads one by one in a shuffled order, so there are no barriers, atomics or shared memory. A
-misaligned access, a signed overflow or an index outside a local array faults the handler's call.
+`long long`s. The system's `c++` compiles it for the host behind `prelude.h`, at its first launch. A
+launch runs the threads one by one in a shuffled order, so there are no barriers, atomics or shared
+memory. A misaligned access, a signed overflow or an index outside a local array faults the call.
 
 Handlers
 --------
@@ -23,7 +23,7 @@ Streams and device memory exist only during a call of a bridged handler, and on 
 runs at a synchronisation, or when the handler returns. The stream is being captured if the handler
 says that it suits command buffers, and `cuStreamGetCtx` is then refused. The device's context is
 current, as XLA leaves it. A handler's initialize stage runs before each of its executions, and only
-that stage may load a module.
+that stage may load a module. It sees other addresses than the execution does, as a fused slice has.
 
 Each buffer is a copy between guard bytes, an empty one is null, and results start full of `POISON`.
 It takes a preloaded address sanitizer to see a stray read, or a write beyond the guards. A buffer

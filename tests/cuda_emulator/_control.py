@@ -2,6 +2,7 @@
 
 import ctypes
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 
 import jax
@@ -13,11 +14,12 @@ _MOST_DEVICES = 8
 
 class _Switches(ctypes.Structure):
     _fields_ = (
-        ("misalign", ctypes.c_int),
+        ("misaligned", ctypes.c_uint),
         ("device", ctypes.c_int),
         ("device_count", ctypes.c_int),
         ("ignores_aliases", ctypes.c_int),
         ("has_collectives", ctypes.c_int),
+        ("builds_at_once", ctypes.c_int),
         ("architectures", ctypes.c_int * _MOST_DEVICES),
         ("compiler_architectures", ctypes.c_int * 32),
     )
@@ -79,13 +81,17 @@ class Emulator:
         return Counter({name: int(count) for name, count in rows})
 
     @property
-    def misalign(self) -> bool:
-        """Whether buffers are aligned only to their elements, and not to 16 bytes."""
-        return bool(self._switches.misalign)
+    def kernels_launched(self) -> set[str]:
+        """A name for each different source."""
+        return {name for name in self.calls if name.endswith(".so")}
 
-    @misalign.setter
-    def misalign(self, value: bool) -> None:
-        self._switches.misalign = value
+    def misalign(self, positions: Iterable[int] = range(32)) -> None:
+        """Aligns these buffers of each call only to their elements. Results follow operands."""
+        self._switches.misaligned = sum(1 << position for position in positions)
+
+    def build_at_once(self) -> None:
+        """Lets NVRTC report a program's errors, which otherwise wait for its first launch."""
+        self._switches.builds_at_once = True
 
     @property
     def device(self) -> int:

@@ -82,8 +82,9 @@ struct Staging {
           found = allocations.end();
         }
         if (found == allocations.end()) {
+          const bool misaligned = state.switches.misaligned >> (buffers.size() - 1) % 32 & 1;
           found = allocations.emplace(
-              found, static_cast<char*>(buffer.data), size, state.switches.misalign ? element : 16,
+              found, static_cast<char*>(buffer.data), size, misaligned ? element : 16,
               (results ? "result " : "operand ") + std::to_string(i), !results);
         }
         found->is_result = results;
@@ -117,7 +118,8 @@ XLA_FFI_Error* Execute(XLA_FFI_Handler* handler, XLA_FFI_Handler* initialize,
   XLA_FFI_Error* error = nullptr;
   if (initialize) {
     Call early = {.device = call.device, .capturing = false, .executing = false};
-    XLA_FFI_CallFrame early_frame = frame;
+    XLA_FFI_CallFrame early_frame = original;  // Its addresses are not the device's.
+    early_frame.api = &api;
     early_frame.stage = XLA_FFI_ExecutionStage_INITIALIZE;
     thread.call = &early;
     error = initialize(&early_frame);

@@ -27,7 +27,7 @@ constexpr int kRelaxed = 2, kLaunchBound = 256;
 
 struct Module {
   int device;
-  const cuda_emulator::Entry* entry;  // The address of this member is the function's handle.
+  std::string object;  // A path. The address of this member is the function's handle.
 };
 
 std::atomic<bool> initialized;
@@ -203,11 +203,9 @@ EXPORT int cuModuleLoadData(void** handle, const char* image) {
   REQUIRE(built <= actual && (!cubin || built / 10 == actual / 10),
           cubin ? NO_BINARY_FOR_GPU : INVALID_PTX,
           "architecture " + std::to_string(actual) + " cannot run " + std::to_string(built));
-  void* object = dlopen(path + 1, RTLD_NOW);
-  REQUIRE(object, INVALID_IMAGE, dlerror());
-  auto* module = new Module{device, (cuda_emulator::Entry*)dlsym(object, "emulator_entry")};
+  auto* module = new Module{device, path + 1};
   std::lock_guard lock(state.mutex);
-  *handle = modules[module] = functions[&module->entry] = module;
+  *handle = modules[module] = functions[&module->object] = module;
   return 0;
 }
 
@@ -217,7 +215,7 @@ EXPORT int cuModuleGetFunction(void** function, void* handle, const char* name) 
   REQUIRE(module, INVALID_HANDLE, "not a module");
   REQUIRE(module->device == thread.contexts.back(), INVALID_CONTEXT, "another context's module");
   REQUIRE(name == std::string("Kernel"), NOT_FOUND, "no such function");
-  *function = &module->entry;
+  *function = &module->object;
   return 0;
 }
 
@@ -239,16 +237,26 @@ EXPORT int cuLaunchKernel(void* function, unsigned grid_x, unsigned grid_y, unsi
   REQUIRE(x * y * z <= kLaunchBound, INVALID_VALUE, "a block beyond the launch bounds");
   Shuffle(launch);
 
-  std::vector<long long> values(module->entry->parameter_count);
+  std::string log;
+  if (Build(module->object, log)) return INVALID_IMAGE;
+  void* object = dlopen(module->object.c_str(), RTLD_NOW);
+  REQUIRE(object, INVALID_IMAGE, dlerror());
+  auto* entry = (cuda_emulator::Entry*)dlsym(object, "emulator_entry");
+  {
+    std::lock_guard lock(state.mutex);
+    ++state.records.calls[module->object.substr(state.cache.size())];
+  }
+
+  std::vector<long long> values(entry->parameter_count);
   for (size_t i = 0; i < values.size(); ++i) {
     REQUIRE(parameters && parameters[i], INVALID_VALUE, "a parameter is missing");
     std::memcpy(&values[i], parameters[i], sizeof values[i]);
-    REQUIRE(!module->entry->is_pointer[i] || !values[i] || OnDevice(values[i], 0), ILLEGAL_ADDRESS,
+    REQUIRE(!entry->is_pointer[i] || !values[i] || OnDevice(values[i], 0), ILLEGAL_ADDRESS,
             "parameter " + std::to_string(i) + " is not in device memory");
   }
   thread.call->queue.push_back({[=]() mutable {
     launch.parameters = values.data();
-    if (!setjmp(launch_site)) module->entry->run(launch);
+    if (!setjmp(launch_site)) entry->run(launch);
   }});
   return 0;
 }

@@ -16,12 +16,15 @@ namespace fs = std::filesystem;
 
 enum { kInvalidInput = 3, kInvalidProgram, kInvalidOption, kCompilation, kInternalError = 11 };
 
+using Files = std::map<std::string, std::string>;
+
 struct Program {
-  std::map<std::string, std::string> files;
+  Files files;
   std::string log, cubin, ptx;
 };
 
-auto& programs = *new std::set<Program*>;  // `state.mutex` guards it.
+auto& programs = *new std::set<Program*>;           // `state.mutex` guards it.
+auto& sources = *new std::map<std::string, Files>;  // By shared object, and guarded likewise.
 
 int EnterProgram(const char* entry_point, Program* program) {
   TRY(Enter(entry_point));
@@ -53,27 +56,35 @@ bool RunCompiler(const std::string& folder) {
   return status == 0;
 }
 
-// Each compilation has its own folder and ends in a rename, so processes can share the cache.
-int Build(Program& program, std::string& object) {
+// Returns the path that its shared object will have.
+std::string Enlist(const Files& files) {
   std::string key;
-  for (auto& [name, text] : program.files) key += name + '\0' + text + '\0';
-  object = state.cache + '/' + std::to_string(std::hash<std::string>()(key)) + ".so";
+  for (auto& [name, text] : files) key += name + '\0' + text + '\0';
+  std::string object = state.cache + '/' + std::to_string(std::hash<std::string>()(key)) + ".so";
+  std::lock_guard lock(state.mutex);
+  sources.emplace(object, files);
+  return object;
+}
+
+}  // namespace
+
+// Each compilation has its own folder and ends in a rename, so processes can share the cache.
+int Build(const std::string& object, std::string& log) {
   if (fs::exists(object)) return 0;
   std::string folder = state.cache + "/XXXXXX";
   REQUIRE(mkdtemp(folder.data()), kInternalError, "cannot write in " + state.cache);
-  for (auto& [name, text] : program.files) {
+  const Files files = (std::lock_guard(state.mutex), sources[object]);
+  for (auto& [name, text] : files) {
     fs::create_directories((fs::path(folder) / name).parent_path());
     std::ofstream(fs::path(folder) / name) << text;
   }
   bool built = RunCompiler(folder);
   if (built) fs::rename(folder + "/kernel.so", object);
-  std::getline(std::ifstream(folder + "/log"), program.log, '\0');
+  std::getline(std::ifstream(folder + "/log"), log, '\0');
   fs::remove_all(folder);
-  REQUIRE(built, kCompilation, program.log);
+  REQUIRE(built, kCompilation, log);
   return 0;
 }
-
-}  // namespace
 
 EXPORT int nvrtcVersion(int* major, int* minor) {
   TRY(Enter(__func__));
@@ -131,7 +142,7 @@ EXPORT int nvrtcCompileProgram(Program* program, int count, const char* const* o
   for (auto* needed : {"--std=c++20", "--device-as-default-execution-space", "--fmad=false"}) {
     REQUIRE(rest.erase(needed), kInvalidOption, program->log = needed + std::string(" is missing"));
   }
-  std::string architecture, object;
+  std::string architecture;
   bool real = false;
   for (int known : Architectures()) {
     std::string number = std::to_string(known);
@@ -142,7 +153,8 @@ EXPORT int nvrtcCompileProgram(Program* program, int count, const char* const* o
   }
   REQUIRE(rest.empty(), kInvalidOption, program->log = "unsupported option " + *rest.begin());
   REQUIRE(!architecture.empty(), kInvalidOption, program->log = "no architecture");
-  TRY(Build(*program, object));
+  const std::string object = Enlist(program->files);
+  if (state.switches.builds_at_once) TRY(Build(object, program->log));
   program->ptx = kPtx + architecture + ' ' + object;
   if (real) program->cubin = kCubin + architecture + ' ' + object + '\0';
   return 0;

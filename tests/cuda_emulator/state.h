@@ -21,7 +21,8 @@ constexpr int kMostDevices = 8;
 
 // _control.py has the same layout, and writes it between calls.
 struct Switches {
-  int misalign = 0, device = 0, device_count = 2, ignores_aliases = 0, has_collectives = 1;
+  unsigned misaligned = 0;  // A bit for each of a call's buffers.
+  int device = 0, device_count = 2, ignores_aliases = 0, has_collectives = 1, builds_at_once = 0;
   int architectures[kMostDevices] = {80, 80, 80, 80, 80, 80, 80, 80};
   int compiler_architectures[32] = {75, 80, 86, 89, 90, 100, 120};  // Ends at the first zero.
 };
@@ -80,5 +81,7 @@ inline const std::string kCubin("\177ELF\0", 5), kPtx = "//PTX";
 // Counts a call, and returns the failure that was injected for it, or 0.
 int Enter(const char* entry_point);
 void Violate(const std::string& mistake);
+// Builds the shared object that an image names, unless it exists. Returns NVRTC's status.
+int Build(const std::string& object, std::string& log);
 // Runs the queued work, and returns its fault or 0.
 int Drain(Call& call);

@@ -57,7 +57,7 @@ NESTINGS = {
 }
 
 
-def check(rng, name, nesting):
+def check_values(rng, name, nesting):
     def gradient(read):
         return jax.grad(lambda *args: nesting(lambda t, i: jnp.sin(read(t, i)).sum(), *args))
 
@@ -66,6 +66,11 @@ def check(rng, name, nesting):
     ours, plain = READS[name]
     compiled = jax.jit(gradient(ours)).lower(table, ids).compile()
     assert_close(compiled(table, ids), jax.jit(gradient(plain))(table, ids))
+    return compiled, table
+
+
+def check(rng, name, nesting):
+    compiled, table = check_values(rng, name, nesting)
     assert compiled.memory_analysis().temp_size_in_bytes < table.nbytes / 10
 
 
@@ -73,6 +78,11 @@ def check(rng, name, nesting):
 @pytest.mark.parametrize("name", READS)
 def test_no_read_builds_a_table(rng, name, nesting):
     check(rng, name, nesting)
+
+
+@pytest.mark.parametrize("name", [name for name in READS if "1-D" in name])
+def test_a_1d_table_on_each_back_end(backend, rng, name):
+    check_values(rng, name, scanned)
 
 
 @pytest.mark.parametrize("nesting", NESTINGS)

@@ -4,7 +4,8 @@
 // each view's dtype, and whether it is present, and keeps only that branch.
 //
 // The program defines kLanes, the elements of a row that one thread owns, and kAligned, which says
-// that every buffer starts at a multiple of 16 bytes. Rows are indexed in chunks of kLanes.
+// that the packed buffers start at multiples of 16 bytes. Those are the ones that are indexed in
+// chunks of kLanes, and jax_aclnn/_backends/cuda/launch.py lists their fields.
 #pragma once
 
 #include <cstdint>

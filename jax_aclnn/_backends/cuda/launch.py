@@ -18,6 +18,11 @@ from jax_aclnn._core.partition import Result
 Fields = Mapping[str, Any]
 
 _BYTES_PER_THREAD = 16
+# The fields that jobs read or write a whole chunk at a time. Only their alignment matters.
+_PACKED = {
+    *("table", "old_table", "codes", "values", "rows", "pooled", "merged", "states"),
+    *("pieces", "small_pieces", "large_pieces", "sender_keys", "receiver_keys"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,10 +53,18 @@ class Launcher:
         box = {"groups": self.groups, "items": items, "chunks": self.chunks}
         numbers = box | {name: x for name, x in fields.items() if isinstance(x, int)}
         arrays = {name: x for name, x in fields.items() if name not in numbers}
-        texts = {"job": job, "numbers": " ".join(numbers), "kernels": _digest()}
         results = [result._replace(replaces=result.name) for result in results]
-        call = Call("launch", self.op, arrays, results, {**numbers, **texts, "lanes": self.lanes})
-        return call.emit("launch_cuda")
+        buffers = [(name, x.dtype) for name, x in arrays.items() if hasattr(x, "dtype")]
+        written = [(result.name, result.dtype) for result in results]
+        packed = [name for name in dict(buffers + written) if name.partition("[")[0] in _PACKED]
+        attributes = {
+            "job": job,
+            "lanes": self.lanes,
+            "numbers": " ".join(numbers),
+            "packed": " ".join(packed) if self.lanes > 1 else "",
+            "kernel": _key(job, self.lanes, buffers, written, list(numbers)),
+        }
+        return Call("launch", self.op, arrays, results, numbers | attributes).emit("launch_cuda")
 
 
 def scratch(name: str, *shape: int, dtype: Any = "float32") -> Result:
@@ -59,7 +72,13 @@ def scratch(name: str, *shape: int, dtype: Any = "float32") -> Result:
     return Result(name, shape, np.dtype(dtype), ())
 
 
+def _key(*parts: Any) -> int:
+    """Stands for all that a kernel's source depends on, so that a launch need not write it."""
+    digest = hashlib.sha256(_headers_digest() + repr(parts).encode()).digest()
+    return int.from_bytes(digest[:8], "little", signed=True)
+
+
 @functools.cache
-def _digest() -> str:
+def _headers_digest() -> bytes:
     """Keeps JAX's persistent cache from giving one release's launches to another's kernels."""
-    return hashlib.sha256(repr(native.cuda_headers()).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr(native.cuda_headers()).encode()).digest()

@@ -1,4 +1,4 @@
-"""The CUDA back end on several devices, in emulation."""
+"""The CUDA back end on four GPUs, or else in emulation."""
 
 import jax
 import pytest
@@ -10,7 +10,7 @@ from sharding.four_devices import test_training
 from sharding.four_devices.meshes import each_kind, kernels, line, put_all
 from sharding.four_devices.test_bad_indices import check_raises_everywhere, replaced
 
-pytestmark = pytest.mark.usefixtures("emulator", "gpu")
+pytestmark = pytest.mark.usefixtures("gpu")
 
 
 @each_kind
