@@ -247,6 +247,8 @@ SCALING = {
 }
 
 MEMORY = {
+    "TableSet.init 1M x 64": tables.making(M, 64, "float32"),
+    "TableSet.init 1M x 64, bfloat16": tables.making(M, 64, "bfloat16"),
     "migrate 1M x 32 with Adam's state": columns.migrate,
     "top_k_rows 1M x 64, 256 queries": lambda _: measure.peak_memory(retrieval.alone(M, 256)),
     "top_k_rows 10M x 64, 256 queries": lambda _: measure.peak_memory(retrieval.alone(10 * M, 256)),

@@ -21,7 +21,7 @@ import jax_aclnn as ja
 
 from . import inputs, peers, training
 from .contenders import Contender, Contest
-from .measure import Method, Row
+from .measure import Method, Row, peak_memory
 from .operators import sum_by_position, take
 from .training import CHECKED_STEPS, EPS, RATE
 
@@ -184,6 +184,29 @@ def lookup(model: Model, spread: str) -> Contest:
         forward = peers.load(peers.TORCH).no_grad()(_fbgemm(model, batches)[0])
         contenders.append(Contender(peers.FBGEMM, "TBE", forward, forward))
     return Contest(contenders, plain().first_result)
+
+
+def making(rows: int, width: int, dtype: str) -> Callable[[Method], Row]:
+    """The memory that `TableSet.init` takes, beside one draw of the same values under `jit`."""
+    tables, key = ja.TableSet({"t": ja.Table(rows, width, dtype)}, {}), jax.random.key(0)
+
+    @jax.jit
+    def draw(key: Array) -> Array:
+        return jax.random.normal(jax.random.split(key, 1)[0], (rows, width), dtype) * width**-0.5
+
+    def contender(library: str, make: Callable[[Array], Any]) -> Contender:
+        def call() -> Any:
+            result = jax.block_until_ready(*jax.tree.leaves(make(key)))
+            time.sleep(0.5)  # XLA frees its temporaries after that, and must not do so in our turn.
+            return result
+
+        return Contender(library, "default", call, lambda: call()[::1000])
+
+    def case(_: Method) -> Row:
+        contenders = [contender(peers.OURS, tables.init), contender(peers.JAX, draw)]
+        return peak_memory(Contest(contenders, contenders[1].first_result))
+
+    return case
 
 
 def compile_time(

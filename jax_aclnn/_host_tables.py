@@ -17,6 +17,7 @@ from jax_aclnn._core import arguments
 from jax_aclnn._core.arguments import ArrayInput, OutOfRange
 from jax_aclnn._core.dtypes import FLOATS
 from jax_aclnn._core.interrupts import uninterrupted
+from jax_aclnn._tables import initial
 from jax_aclnn._tables.table_set import Batch, TableSet, check_names
 
 # The shards of an array, by where each starts.
@@ -83,9 +84,8 @@ class HostTables:
             if isinstance(params, Mapping):
                 params = tables._stored(op, self._own(params, donate))
             else:
-                params = jax.jit(tables.init)(
-                    self._own(_as_key(op, "params must be a dict or", params))
-                )
+                key = self._own(_as_key(op, "params must be a dict or", params))
+                params = initial.arrays(key, tables._stacks, fused=True)
             for name, array in params.items():
                 if not isinstance(array, Array):
                     raise TypeError(f"{op}: the table {name!r} is quantized, so it cannot train")

@@ -47,7 +47,8 @@ def test_the_blocks_of_a_page_run_as_one_script(page, tmp_path):
     runnable = [block for block in blocks if can_run(block)]
     script.write_text("\n".join(runnable), "utf-8")
     # A page may set up devices, which only a new process can.
-    finish(start(script, cwd=tmp_path))
+    devices = "4" if "jax.device_count()" in script.read_text("utf-8") else "1"
+    finish(start(script, cwd=tmp_path, JAX_NUM_CPU_DEVICES=devices))
     if missed := len(blocks) - len(runnable):
         pytest.skip(f"{missed} blocks need a library that does not load; the others passed")
 

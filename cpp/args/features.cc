@@ -1,44 +1,27 @@
 #include "args/features.h"
 
-#include <charconv>
+#include <algorithm>
 
 namespace jax_aclnn {
 namespace {
 
-constexpr size_t kWordsOfSlot = 6;
+constexpr size_t kNumbersOfSlot = 6;
+constexpr int64_t kUnpooled = 3, kWrap = 3, kRagged = 1, kWeighted = 2;
 
-int64_t NumberIn(std::string_view word) {
-  int64_t number = -1;
-  std::from_chars(word.data(), word.data() + word.size(), number);
-  Require(0 <= number && number < int64_t{1} << 48, "a number in range");
-  return number;
+std::span<const int64_t> NumbersOf(const Call& call, std::string_view attribute, size_t count) {
+  const auto numbers = call.Integers(attribute);
+  const auto in_range = [](int64_t number) { return 0 <= number && number <= int64_t{1} << 48; };
+  Require(numbers.size() == count && std::ranges::all_of(numbers, in_range),
+          "numbers in range for each feature or table");
+  return numbers;
 }
 
-FeatureArg FeatureOf(const std::string_view* words, const Buffer& ids,
-                     std::optional<Buffer> offsets, std::optional<Buffer> weights) {
+FeatureArg FeatureOf(const int64_t* slot, const Buffer& ids, std::optional<Buffer> offsets,
+                     std::optional<Buffer> weights) {
+  const int64_t rows = slot[2], pooling = slot[3], out_of_range = slot[4];
   RequireIdDtype(ids);
   Require(ids.rank > 0, "ids with an axis");
-  std::optional<OutOfRange> out_of_range;
-  for (const auto& [name, value] : kOutOfRangeNames) {
-    if (words[4] == name) out_of_range = value;
-  }
-  Require(out_of_range || words[4] == "wrap", "a known out_of_range");
-  FeatureArg feature = {.array = NumberIn(words[0]),
-                        .first_row = NumberIn(words[1]),
-                        .rows = NumberIn(words[2]),
-                        .pooling = std::nullopt,
-                        .out_of_range = out_of_range.value_or(OutOfRange::kIgnore),
-                        .wraps = words[4] == "wrap",
-                        .ids = ids,
-                        .offsets = offsets,
-                        .weights = weights,
-                        .lists = offsets ? ids.Count(0, ids.rank - 1) : 1,
-                        .length = offsets ? ids.dims[ids.rank - 1] : ids.size(),
-                        .bags = 0};
-  for (const auto& [name, pooling] : kPoolingNames) {
-    if (words[3] == name) feature.pooling = pooling;
-  }
-  Require(feature.rows > 0 && (feature.pooling || words[3] == "none"), "rows, and a known pooling");
+  Require(rows > 0 && pooling <= kUnpooled && out_of_range <= kWrap, "rows, and known modes");
   Require(!weights || SameShape(*weights, ids), "a weight for each id");
   if (offsets) {
     RequireIdDtype(*offsets);
@@ -46,40 +29,52 @@ FeatureArg FeatureOf(const std::string_view* words, const Buffer& ids,
                 offsets->dims[ids.rank - 1] > 0,
             "offsets for each list");
   }
-  feature.bags = !feature.pooling ? feature.length
-                 : offsets        ? offsets->dims[ids.rank - 1] - 1
-                                  : ids.dims[0];
-  return feature;
+  const int64_t length = offsets ? ids.dims[ids.rank - 1] : ids.size();
+  return {.array = slot[0],
+          .first_row = slot[1],
+          .rows = rows,
+          .pooling = pooling == kUnpooled ? std::nullopt : std::optional(Pooling(pooling)),
+          .out_of_range = out_of_range == kWrap ? OutOfRange::kIgnore : OutOfRange(out_of_range),
+          .wraps = out_of_range == kWrap,
+          .ids = ids,
+          .offsets = offsets,
+          .weights = weights,
+          .lists = offsets ? ids.Count(0, ids.rank - 1) : 1,
+          .length = length,
+          .bags = pooling == kUnpooled ? length
+                  : offsets            ? offsets->dims[ids.rank - 1] - 1
+                                       : ids.dims[0]};
 }
 
 }  // namespace
 
 std::vector<FeatureArg> FeaturesOf(const Call& call) {
-  const auto words = Words(call.Text("slots"));
   const auto ids = call.Operands("ids"), offsets = call.Operands("offsets"),
              weights = call.Operands("weights");
-  Require(words.size() == kWordsOfSlot * ids.size(), "a slot for each feature");
+  const auto slots = NumbersOf(call, "slots", kNumbersOfSlot * ids.size());
   const auto next_if = [](bool wanted, const std::vector<Buffer>& buffers, size_t& used) {
     Require(!wanted || used < buffers.size(), "the offsets and the weights that the slots name");
     return wanted ? std::optional(buffers[used++]) : std::nullopt;
   };
   std::vector<FeatureArg> features;
   for (size_t i = 0, ragged = 0, weighted = 0; i < ids.size(); ++i) {
-    const std::string_view* const own = &words[i * kWordsOfSlot];
-    features.push_back(FeatureOf(own, ids[i], next_if(own[5] != "dense", offsets, ragged),
-                                 next_if(own[5] == "weighted", weights, weighted)));
+    const int64_t* const slot = &slots[i * kNumbersOfSlot];
+    features.push_back(FeatureOf(slot, ids[i], next_if(slot[5] >= kRagged, offsets, ragged),
+                                 next_if(slot[5] == kWeighted, weights, weighted)));
   }
   return features;
 }
 
 PoolFeaturesArgs::PoolFeaturesArgs(const Call& call)
-    : features(FeaturesOf(call)), results(call.Results("pooled")) {
+    : features(FeaturesOf(call)),
+      shard(call.OptionalOperand("shard")),
+      results(call.Results("pooled")) {
   const auto tables = call.Operands("tables");
-  const auto bits = Words(call.Text("bits"));
-  Require(bits.size() == tables.size(), "bits for each table");
+  const auto bits = NumbersOf(call, "bits", tables.size());
+  Require(!shard || (shard->dtype == Dtype::kInt32 && shard->size() == 1), "an int32 shard");
   for (size_t i = 0; i < tables.size(); ++i) {
     const Buffer& table = tables[i];
-    const int own = NumberIn(bits[i]);
+    const int own = bits[i];
     Require(table.rank == 2 && (own == 0 ? IsFloat(table.dtype)
                                          : (own == 4 || own == 8) && table.dtype == Dtype::kUint8 &&
                                                table.dims[1] > own),
@@ -95,7 +90,8 @@ PoolFeaturesArgs::PoolFeaturesArgs(const Call& call)
     Require(feature.array < std::ssize(sources), "an array for each feature");
     const Source& source = sources[feature.array];
     const Buffer& result = results[joined ? 0 : destinations.size()];
-    Require(feature.first_row + feature.rows <= source.table.dims[0], "tables within their arrays");
+    Require(shard || feature.first_row + feature.rows <= source.table.dims[0],
+            "tables within their arrays");
     Require(!feature.weights || feature.weights->dtype == Widened(source.dtype), "widened weights");
     Require(result.dtype == source.dtype || result.dtype == Widened(source.dtype),
             "results of the tables' dtypes");
@@ -117,12 +113,11 @@ FeatureTermsArgs::FeatureTermsArgs(const Call& call)
       ids(call.Result("ids")),
       sources(call.Result("sources")),
       scales(call.OptionalResult("scales")) {
-  const auto words = Words(call.Text("sources"));
-  Require(words.size() == 2 * features.size(), "sources for each feature");
+  const auto numbers = NumbersOf(call, "sources", 2 * features.size());
   int64_t count = 0;
   for (size_t i = 0; i < features.size(); ++i) {
-    first_sources.push_back(NumberIn(words[2 * i]));
-    source_steps.push_back(NumberIn(words[2 * i + 1]));
+    first_sources.push_back(numbers[2 * i]);
+    source_steps.push_back(numbers[2 * i + 1]);
     const FeatureArg& feature = features[i];
     count += feature.ids.size();
     Require(feature.first_row + feature.rows <= bound, "tables within their array");

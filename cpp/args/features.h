@@ -9,12 +9,12 @@ namespace jax_aclnn {
 
 // FEATURES: ids... offsets... weights..., as the user gave them. Every feature has ids, a ragged
 // one has offsets, and a weighted one has widened weights like its ids. The attribute "features"
-// has a line with the name of each, and "slots" has these words for each:
+// has a line with the name of each, and "slots" has these integers for each:
 //
 //   array first_row rows   which array holds its table, and where in that array
-//   pooling                "sum", "mean", "sqrtn" or "none"
-//   out_of_range           "raise", "pad", "ignore" or "wrap"
-//   form                   "dense", "ragged" or "weighted", which is ragged too
+//   pooling                a Pooling, or 3 for none
+//   out_of_range           an OutOfRange, or 3 to wrap
+//   form                   0 for dense, 1 for ragged, and 2 for ragged with weights
 //
 // Dense ids that are pooled are [bags, ...]. Ragged ids are [*lists, length], with offsets
 // [*lists, bags + 1]. Without pooling, each id is a bag, which is empty after the last offset.
@@ -33,10 +33,13 @@ struct FeatureArg {
 // The handler "check_features" takes FEATURES alone, and gives "zero".
 std::vector<FeatureArg> FeaturesOf(const Call& call);
 
-// tables... FEATURES -> pooled..., with a row for each bag of each feature. If the attribute
-// "joined" is 1, there is one result [bags, sum of widths], and it may be float32 for a half table.
-// The attribute "bits" has a word for each table, which is 0 unless it is quantized as in
+// tables... shard? FEATURES -> pooled..., with a row for each bag of each feature. If the attribute
+// "joined" is 1, there is one result [bags, sum of widths]. A result may be float32 for a half
+// table. The attribute "bits" has a number for each table, which is 0 unless it is quantized as in
 // args/bag.h.
+//
+// With `shard`, each array is cut into equal parts by rows, and the table is the part of that
+// number. The other parts' ids count towards a divisor, but add nothing, and no sum is rounded.
 struct PoolFeaturesArgs {
   struct Source {
     Buffer table;
@@ -53,6 +56,7 @@ struct PoolFeaturesArgs {
   explicit PoolFeaturesArgs(const Call& call);
 
   std::vector<FeatureArg> features;
+  std::optional<Buffer> shard;
   std::vector<Source> sources;            // For each array.
   std::vector<Destination> destinations;  // For each feature.
   std::vector<Buffer> results;
@@ -60,7 +64,8 @@ struct PoolFeaturesArgs {
 
 // FEATURES -> ids sources scales?, each with an entry for every id of every feature in turn: the
 // TERMS of args/sparse.h. An id that is skipped becomes the attribute "bound". The attribute
-// "sources" has two words for each feature: the source of its first bag, and the step to the next.
+// "sources" has two numbers for each feature: the source of its first bag, and the step to the
+// next.
 struct FeatureTermsArgs {
   explicit FeatureTermsArgs(const Call& call);
 

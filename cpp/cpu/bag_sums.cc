@@ -85,6 +85,19 @@ void BagSums<Real>::ListDivisors(const BagInput& input, int64_t bags) {
 }
 
 template <typename Real>
+void BagSums<Real>::KeepHeldRows(const BagInput& given, int64_t bags) {
+  const BagInput input = given;
+  int64_t* const rows = lists.rows.data();
+  for (int64_t b = 0, k = 0, kept = 0; b < bags; lists.ends[b++] = kept) {
+    for (const int64_t end = lists.ends[b]; k < end; ++k) {
+      const int64_t row = rows[kept] = rows[k] - input.first_held;
+      if (input.weights) lists.weights[kept] = lists.weights[k];
+      kept += InRange(row, input.held);
+    }
+  }
+}
+
+template <typename Real>
 bool BagSums<Real>::List(const BagInput& input, std::span<const BagRun::Bag> bags) {
   lists.Reserve(bags.back().end - bags.front().begin, bags.size());
   const bool all_valid = ListIfAllCount(input, bags) || ListEach(input, bags);
@@ -101,6 +114,7 @@ bool BagSums<Real>::Sum(const BagInput& input, std::span<const BagRun::Bag> bags
       return bag.end - first->begin <= kListedRows;
     });
     all_valid &= List(input, {first, end});
+    if (input.held >= 0) KeepHeldRows(input, end - first);
     lists.Sum(job, first - bags.begin(), end - first, input.weights,
               input.pooling != Pooling::kSum);
   }

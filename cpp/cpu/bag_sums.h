@@ -15,6 +15,8 @@ struct BagInput {
   bool is_unsigned = false;       // That matters only if they wrap.
   const char* weights = nullptr;  // Widened.
   Pooling pooling = Pooling::kSum;
+  // If `held` is not negative, Sum()'s table has only that many rows, from `first_held` on.
+  int64_t first_held = 0, held = -1;
 };
 
 // One thread's lists, which it keeps from one call to the next.
@@ -33,6 +35,7 @@ class BagSums {
   bool ListIfAllCount(const BagInput& input, std::span<const BagRun::Bag> bags);
   bool ListEach(const BagInput& input, std::span<const BagRun::Bag> bags);
   void ListDivisors(const BagInput& input, int64_t bags);
+  void KeepHeldRows(const BagInput& input, int64_t bags);
 };
 
 // The row that an id names, which is out of range if the id is bad.

@@ -39,15 +39,16 @@ class HostFeatures {
       work_ += feature.ids.size() + feature.total_bags();
       offsets += feature.offsets ? feature.offsets->size() : 0;
     }
-    std::atomic<bool> all_valid = true;
+    std::vector<int64_t> first_bad(features.size());
     ParallelForEach(FewerWorkers(call.workers(), offsets / GrainFor(sizeof(int64_t))),
                     features.size(), [&](int64_t i) {
-                      if (FirstBadOffset(features[i]) >= 0) all_valid = false;
+                      const auto& own = features[i].offsets;
+                      if (own)
+                        first_bad[i] = FirstBadOffset(*own, 0, own->size(), features[i].length);
                     });
-    for (size_t i = 0; !all_valid && i < features.size(); ++i) {
-      if (const int64_t at = FirstBadOffset(features[i]); at >= 0) {
-        ThrowBadOffset(IdsOf(*features[i].offsets)[at], Place(i, *features[i].offsets, at),
-                       features[i].length);
+    for (size_t i = 0; i < features.size(); ++i) {
+      if (const auto& own = features[i].offsets; own && first_bad[i] < own->size()) {
+        ThrowBadOffset(IdsOf(*own)[first_bad[i]], Place(i, *own, first_bad[i]), features[i].length);
       }
     }
   }
@@ -109,21 +110,6 @@ class HostFeatures {
                            : feature.length;
   }
 
-  // The position of the first offset that is out of place, or -1.
-  static int64_t FirstBadOffset(const FeatureArg& feature) {
-    if (!feature.offsets) return -1;
-    return IdsOf(*feature.offsets).Visit([&](const auto* offsets) {
-      const int64_t count = OffsetsPerList(feature);
-      for (int64_t first = 0; first < feature.lists * count; first += count) {
-        if (offsets[first] != 0) return first;
-        for (int64_t i = first + 1; i < first + count; ++i) {
-          if (offsets[i] < offsets[i - 1] || offsets[i] > feature.length) return i;
-        }
-      }
-      return int64_t{-1};
-    });
-  }
-
   void Describe(const Block& block, BagRun::Bag* bags) const {
     const FeatureArg& feature = features_[block.feature];
     const int64_t base = block.list * feature.length, first = block.first_bag;
@@ -162,22 +148,28 @@ class BlockPooler {
  public:
   explicit BlockPooler(const PoolFeaturesArgs& op) : op_(op) {}
 
-  bool operator()(const Block& block, const BagInput& input, std::span<const BagRun::Bag> bags) {
+  bool operator()(const Block& block, BagInput input, std::span<const BagRun::Bag> bags) {
     const FeatureArg& feature = op_.features[block.feature];
     const auto& source = op_.sources[feature.array];
     const auto& to = op_.destinations[block.feature];
     const int64_t row_bytes = source.table.dims[1] * source.table.element_bytes();
     char* const pooled = to.data + (block.list * feature.bags + block.first_bag) * to.stride_bytes;
+    int64_t first_row = feature.first_row;
+    if (op_.shard) {
+      input.held = source.table.dims[0];
+      input.first_held = IdsOf(*op_.shard)[0] * input.held - std::exchange(first_row, 0);
+    }
     // A half row is rounded before it joins wider ones, as it would be if it were looked up alone.
-    const bool widens = to.dtype != source.dtype;
+    const bool is_wider = to.dtype != source.dtype, widens = is_wider && !op_.shard;
     const Scratch<> halves(widens ? block.bags * row_bytes : 0);
     const RunSums job = {.dtype = source.dtype,
                          .bits = source.bits,
-                         .table = source.table.data + feature.first_row * row_bytes,
+                         .table = source.table.data + first_row * row_bytes,
                          .row_bytes = row_bytes,
                          .is_cached = feature.rows * row_bytes <= kCachedTableBytes,
                          .pooled = widens ? halves.get() : pooled,
-                         .pooled_stride_bytes = widens ? row_bytes : to.stride_bytes};
+                         .pooled_stride_bytes = widens ? row_bytes : to.stride_bytes,
+                         .widens = is_wider && !widens};
     const bool all_valid = source.dtype == Dtype::kFloat64 ? doubles_.Sum(input, bags, job)
                                                            : floats_.Sum(input, bags, job);
     for (int64_t i = 0; widens && i < block.bags; ++i) {

@@ -360,7 +360,9 @@ bool ReduceTables(const Workers& workers, const Destinations& to, Reducer& reduc
   std::atomic<bool> all_valid = true;
   for (const Window& window : to.windows) {
     const int64_t count = window.end - window.begin;
-    if (count <= std::min(share, kMostUndividedKeys)) {
+    if (window.first_row == window.end_row) {
+      if (count > 0) all_valid = false;
+    } else if (count <= std::min(share, kMostUndividedKeys)) {
       whole.push_back(window);
     } else if (!BinnedReduction(workers, format, reducer.traits, window, count * key_cost).Run()) {
       all_valid = false;

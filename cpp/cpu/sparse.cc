@@ -20,7 +20,7 @@ std::vector<Window> WindowsOf(const GradientArgs& op) {
   Window last = {};
   for (int64_t i = 0; i < op.tables->size(); i += 3) {
     const int64_t count = numbers[i], first_row = numbers[i + 1], rows = numbers[i + 2];
-    Require(0 <= count && count <= op.count - last.end && last.end_row <= first_row && 0 < rows &&
+    Require(0 <= count && count <= op.count - last.end && last.end_row <= first_row && 0 <= rows &&
                 rows <= op.bound - first_row,
             "tables in order, within the ids and the rows");
     windows.push_back(last = {last.end, last.end + count, first_row, first_row + rows});

@@ -9,12 +9,7 @@ BagOffsets::BagOffsets(const Workers& workers, const BagArgs& op)
   if (!op.offsets) return;
   offsets_ = IdsOf(*op.offsets);
   const auto first_bad = [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin, bag = begin % (bags_ + 1); i < end;
-         ++i, bag = bag == bags_ ? 0 : bag + 1) {
-      const int64_t offset = offsets_[i];
-      if (bag == 0 ? offset != 0 : offset < offsets_[i - 1] || offset > length_) return i;
-    }
-    return end;
+    return FirstBadOffset(*op.offsets, begin, end, length_);
   };
   const int64_t size = op.offsets->size();
   std::atomic<bool> all_valid = true;
@@ -29,6 +24,19 @@ BagOffsets::BagOffsets(const Workers& workers, const BagArgs& op)
 void BagOffsets::CheckIds(const Index& index) const {
   if (!offsets_.data) return index.Check();
   for (int64_t list = 0; list < lists_; ++list) index.Check(Start(list, 0), Start(list, bags_));
+}
+
+int64_t FirstBadOffset(const Buffer& buffer, int64_t begin, int64_t end, int64_t length) {
+  const int64_t count = buffer.dims[buffer.rank - 1];
+  return IdsOf(buffer).Visit([&](const auto* offsets) {
+    for (int64_t i = begin; i < end;) {
+      if (i % count == 0 && offsets[i++] != 0) return i - 1;
+      for (const int64_t last = std::min(CeilDiv(i, count) * count, end); i < last; ++i) {
+        if (offsets[i] < offsets[i - 1] || offsets[i] > length) return i;
+      }
+    }
+    return end;
+  });
 }
 
 void ThrowBadOffset(int64_t offset, const std::string& place, int64_t length) {

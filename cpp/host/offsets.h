@@ -27,6 +27,10 @@ class BagOffsets {
   Ids offsets_;
 };
 
+// The position of the first offset in [begin, end) that is out of place, or `end`. The last axis
+// holds those of one list, which has `length` ids.
+int64_t FirstBadOffset(const Buffer& buffer, int64_t begin, int64_t end, int64_t length);
+
 [[noreturn]] void ThrowBadOffset(int64_t offset, const std::string& place, int64_t length);
 
 }  // namespace jax_aclnn

@@ -35,7 +35,12 @@ def staged_read(*static_argnums: int) -> Callable[[Callable[..., Any]], Any]:
 
     def decorate(body: Callable[..., Any]) -> Callable[..., Any]:
         jitted = staged(*static_argnums)(body)
-        return lambda *args: (body if isinstance(args[0], jax.core.Tracer) else jitted)(*args)
+
+        def read(*args: Any) -> Any:
+            is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(args[0]))
+            return (body if is_traced else jitted)(*args)
+
+        return read
 
     return decorate
 

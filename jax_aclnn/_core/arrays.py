@@ -90,7 +90,17 @@ def resharded(x: Array, spec: Sequence[Any], like: Typed | None = None) -> Array
     mesh = mesh_of([x if like is None else like])
     if not mesh.explicit_axes or spec_of(x) == tuple(spec):
         return x
-    return jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec(*spec)))
+    return moved(x, NamedSharding(mesh, PartitionSpec(*spec)))
+
+
+def moved(x: Array, sharding: NamedSharding) -> Array:
+    """`reshard`. To gather a batch and divide its columns in one step, XLA would gather it all."""
+    first, *others = sharding.spec or [None]
+    batch = axes_along(x, 0) if x.ndim and not first else ()
+    kept = tuple(axis for axis in batch if axis not in jax.tree.leaves(others))
+    if kept and kept != batch:
+        x = jax.sharding.reshard(x, sharding.update(spec=PartitionSpec(kept, *others)))
+    return jax.sharding.reshard(x, sharding)
 
 
 def shard_as(x: Array, expected: Typed) -> Array:

@@ -5,8 +5,7 @@ An op needs one if it has no kernel, or if it runs on several devices.
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -40,8 +39,9 @@ def mode_of(raises: Raises) -> str:
 
 
 def bad_offsets(offsets: Array, length: int | Array) -> Array:
-    first, rest = offsets[..., :1], offsets[..., 1:]
-    return jnp.concatenate([first != 0, (rest < offsets[..., :-1]) | (rest > length)], -1)
+    """Whether each is out of place, for an array of JAX or of NumPy."""
+    first, rest, numpy = offsets[..., :1], offsets[..., 1:], offsets.__array_namespace__()
+    return numpy.concatenate([first != 0, (rest < offsets[..., :-1]) | (rest > length)], -1)
 
 
 def skipping(ids: Array, skipped: Array) -> Array:
@@ -64,36 +64,6 @@ def fill_where(bad: Array, result: Array) -> Array:
 @dataclasses.dataclass(frozen=True)
 class CheckOperands(Operands):
     ids: Array  # Or offsets, or the fault that `quantize` found in each row.
-    bad: Array | None = None  # For features: which of those are bad.
-
-
-class Features(NamedTuple):
-    """Arrays that were each cut into equal lists, and then joined as [lists, values]."""
-
-    names: tuple[str, ...]
-    bounds: tuple[int, ...]
-    shapes: tuple[tuple[int, ...], ...]
-
-    def locate(self, lists: int, own_list: Array, column: Array) -> list[Array]:
-        """The feature of a value, its bound, and the value's position in it, padded with -1."""
-        sizes = np.array([math.prod(shape) // lists for shape in self.shapes])
-        feature = jnp.sum(column >= np.cumsum(sizes[:-1]).astype(column.dtype), dtype=column.dtype)
-
-        def own(numbers: Any) -> Array:
-            return jnp.array(numbers, column.dtype)[feature]
-
-        flat = own_list * own(sizes) + column - own(np.cumsum(sizes) - sizes)
-        found = [feature, own(self.bounds)]
-        for axis in range(max(map(len, self.shapes))):
-            size = own([(*shape[axis:], 0)[0] for shape in self.shapes])
-            stride = own([math.prod(shape[axis + 1 :]) for shape in self.shapes])
-            found.append(jnp.where(size > 0, flat // stride % size, -1))
-        return found
-
-
-def lines_of(names: Sequence[str]) -> str:
-    """The attribute "features" of a handler."""
-    return "\n".join(map(repr, names))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -102,11 +72,14 @@ class CheckParams(Params):
     bound: int  # For "rows", the bits of a code.
     hidden_axes: int  # Leading axes from `vmap`. A position leaves out those of size 1.
     raises: Raises = True  # For offsets, this is what the op that has them does about its ids.
-    features: Features | None = None
     advice: str = ""  # For the error of an op that has no `out_of_range`.
 
     def attributes(self) -> dict[str, int | str]:
         return {"bound": self.bound} | ({"advice": self.advice} if self.advice else {})
+
+    def describe(self, shape: tuple[int, ...], at: dict[int, Array]) -> tuple[list[Array], Any]:
+        """The numbers and the attributes that tell the handler "report" of a value's place."""
+        return list(at.values()), {"subject": self.subject}
 
 
 class Check(Primitive[CheckOperands, CheckParams]):
@@ -117,7 +90,7 @@ class Check(Primitive[CheckOperands, CheckParams]):
 
     def signature(self, x: CheckOperands, p: CheckParams) -> Signature:
         names = labels("id", x.ids.ndim)
-        return Signature({"ids": names, "bad": names}, [Result.replacing("ids", x.ids, names)])
+        return Signature({"ids": names}, [Result.replacing("ids", x.ids, names)])
 
     def jvp(self, x: CheckOperands, dx: Tangents, p: CheckParams) -> tuple[Array, None]:
         return self(x, p), None
@@ -128,18 +101,14 @@ class Check(Primitive[CheckOperands, CheckParams]):
         return self(batch.all_stacked(), p.but(hidden_axes=p.hidden_axes + 1)), 0
 
     def lower(self, site: Site, x: CheckOperands, p: CheckParams) -> Array:
-        if not site.backend.checks(asked_to_raise=bool(p.raises)) or x.ids.size == 0:
+        if not is_checked(site, x.ids, p):
             return x.ids
-        if site.manual_axes:
-            _require_uniform_flow(p)
-        if x.bad is not None:
-            return _report_first(site, x.bad, x.ids, p)
         if p.subject == "rows":
-            return _report_first(site, x.ids != 0, x.ids, p)
+            return x.ids + report_first(site, x.ids != 0, x.ids, p)
         if p.subject == "offsets":
-            return _report_first(site, bad_offsets(x.ids, p.bound), x.ids, p)
+            return x.ids + report_first(site, bad_offsets(x.ids, p.bound), x.ids, p)
         if not site.one_device or site.backend.waits_to_raise:
-            return _report_first(site, is_error(x.ids, p.bound, p.raises), x.ids, p)
+            return x.ids + report_first(site, is_error(x.ids, p.bound, p.raises), x.ids, p)
         own: dict[str, int | str] = {
             "hidden_axes": p.hidden_axes,
             "out_of_range": mode_of(p.raises),
@@ -178,12 +147,18 @@ def _require_uniform_flow(p: CheckParams) -> None:
     )
 
 
-def _report_first(site: Site, bad: Array, values: Array, p: CheckParams) -> Array:
-    """Returns `values`. But if one is `bad` on any device, all devices raise for the first such.
+def is_checked(site: Site, values: Array, p: CheckParams) -> bool:
+    return site.backend.checks(asked_to_raise=bool(p.raises)) and values.size != 0
+
+
+def report_first(site: Site, bad: Array, values: Array, p: CheckParams) -> Array:
+    """Returns zero. But if one is `bad` on any device, all devices raise for the first such.
 
     A device that raised alone would leave the others waiting in their next collective, until XLA
     aborts the process. Only scalars are exchanged here, so sharded values stay where they are.
     """
+    if site.manual_axes:
+        _require_uniform_flow(p)
     shape, counter = values.shape, jax.dtypes.canonicalize_dtype(int)
     positions = jnp.zeros_like(values, counter) + sum(
         lax.broadcasted_iota(counter, shape, axis) * math.prod(shape[axis + 1 :])
@@ -204,24 +179,17 @@ def _report_first(site: Site, bad: Array, values: Array, p: CheckParams) -> Arra
         if axis >= p.hidden_axes or size > 1
     }
     found = first < values.size
-    finding = [found.astype(counter)]
-    attributes = p.attributes() | {"subject": p.subject}
-    if p.features:
-        place = coordinates.pop(len(shape) - 2), coordinates.pop(len(shape) - 1)
-        feature, bound, *position = p.features.locate(shape[-2], *place)
-        finding += [feature, bound]
-        coordinates |= dict(enumerate(position, len(shape)))
-        attributes |= {"subject": f"feature {p.subject}", "features": lines_of(p.features.names)}
+    place, attributes = p.describe(shape, coordinates)
     call = Call(
         "report",
         p.op,
-        {"finding": jnp.stack([*finding, *coordinates.values()]), "value": value},
+        {"finding": jnp.stack([found.astype(counter), *place]), "value": value},
         [Result("zero", (), values.dtype, ())],
-        attributes,
+        p.attributes() | attributes,
     )
     if site.one_device:
-        return values + site.run(call)[0]
-    return values + workarounds.in_turn_with_collectives(
+        return site.run(call)[0]
+    return workarounds.in_turn_with_collectives(
         found, lambda: site.run_together(call), jnp.zeros((), values.dtype)
     )
 
@@ -233,20 +201,6 @@ def checked_ids(
         op=p.op, backend=p.backend, subject="index", bound=bound, hidden_axes=hidden_axes
     )
     return check_p(CheckOperands(ids), own.but(advice=advice, raises=raises))
-
-
-def checked_features(
-    subject: Literal["index", "offsets"],
-    values: Array,
-    bad: Array,
-    features: Features,
-    p: Params,
-    *,
-    raises: bool = True,
-) -> Array:
-    bound = max(features.bounds)
-    own = CheckParams(op=p.op, backend=p.backend, subject=subject, bound=bound, hidden_axes=0)
-    return check_p(CheckOperands(values, bad), own.but(raises=raises, features=features))
 
 
 def checked_offsets(

@@ -1,7 +1,7 @@
 """The path of every call into the compiled program: check, shard, dispatch."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -22,7 +22,7 @@ def lower(op: "Primitive[X, P]", site: Site, x: "X", p: "P") -> "Results":
     if site.backend.checks(asked_to_raise=op.ignoring(p) != p):
         if site.is_whole and not site.backend.waits_to_raise and site.supports(op.call(x, p)):
             return dispatch(site, op, x, p)  # The kernel checks each id as it reads it.
-        result = shard(op, site, op.checked(x, p), op.ignoring(p))
+        result = shard(op, site, x, op.ignoring(p), lambda x: op.checked(x, p))
         if not site.backend.marks:
             return result
     else:
@@ -30,10 +30,15 @@ def lower(op: "Primitive[X, P]", site: Site, x: "X", p: "P") -> "Results":
     return jax.tree.map(shard_as, op.marked(result, x, p.but(backend=site.backend)), result)
 
 
-def shard(op: "Primitive[X, P]", site: Site, x: "X", p: "P") -> "Results":
-    """Divides the work over the explicit mesh axes, and goes on to `dispatch` on each device."""
+def shard(
+    op: "Primitive[X, P]", site: Site, x: "X", p: "P", check: "Callable[[X], X]" = lambda x: x
+) -> "Results":
+    """Divides the work over the explicit mesh axes, and goes on to `dispatch` on each device.
+
+    The operands move before `check`, so that XLA can merge that with a gradient's move of them.
+    """
     if not site.explicit_axes:
-        return dispatch(site, op, x, p)
+        return dispatch(site, op, check(x), p)
     names, arrays = x.flatten()
     plan = Plan(op.signature(x, p), names, arrays)
 
@@ -41,7 +46,9 @@ def shard(op: "Primitive[X, P]", site: Site, x: "X", p: "P") -> "Results":
         run = functools.partial(dispatch, site.on_shard())
         return jax.tree.leaves(op.on_shard(plan, run, x.unflatten(names, shards), p))
 
-    return _as_results(op, plan.run(on_shard))
+    return _as_results(
+        op, plan.run(on_shard, lambda moved: check(x.unflatten(names, moved)).flatten()[1])
+    )
 
 
 def dispatch(site: Site, op: "Primitive[X, P]", x: "X", p: "P") -> "Results":

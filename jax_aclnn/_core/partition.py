@@ -1,6 +1,7 @@
 """How a primitive's work divides over a mesh with explicit axes."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,11 +12,12 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_aclnn._core.arrays import MeshAxes, Typed, axes_along, mesh_of, shard_as, type_of
+from jax_aclnn._core.arrays import MeshAxes, Typed, axes_along, mesh_of, moved, shard_as, type_of
 
 # As in einsum, axes with one label correspond, and a label that no result has is summed over. An
 # axis labelled None is needed whole on every device.
 Labels = tuple[Hashable, ...]
+_OnArrays = Callable[[Sequence[Array]], list[Array]]
 INDEXED = "indexed"  # The axis of a table that ids point into.
 
 
@@ -38,8 +40,15 @@ class Signature:
     List the table first. The first operand never moves, so its sharding divides the work.
     """
 
-    operands: Mapping[str, Labels]
+    operands: Mapping[str, Labels | list[Labels]]  # A list has labels for each array of that name.
     results: Sequence[Result]
+
+    def labels_of(self, names: Sequence[str]) -> list[Labels]:
+        queues = {
+            k: iter(v) if isinstance(v, list) else itertools.repeat(v)
+            for k, v in self.operands.items()
+        }
+        return [next(queues[name]) if name in queues else () for name in names]
 
 
 def labels(prefix: str, count: int) -> Labels:
@@ -55,8 +64,8 @@ def _labelled(
     signature: Signature, names: Sequence[str], operands: Sequence[Typed]
 ) -> list[tuple[Labels, Typed]]:
     """In the order of the signature."""
-    pairs = list(zip(names, operands, strict=True))
-    return [(own, x) for key, own in signature.operands.items() for name, x in pairs if name == key]
+    each = list(zip(names, signature.labels_of(names), operands, strict=True))
+    return [(own, x) for key in signature.operands for name, own, x in each if name == key]
 
 
 def _assign(
@@ -114,7 +123,9 @@ class Plan:
             (
                 label
                 for label, axes in wanted.items()
-                if axes == self.summed_axes and label not in self._assigned
+                if self.summed_axes
+                and set(self.summed_axes) <= set(axes)
+                and label not in self._assigned
             ),
             None,
         )
@@ -150,14 +161,14 @@ class Plan:
         size = whole.shape[axis] // lax.axis_size(self.summed_axes)
         return lax.dynamic_slice_in_dim(whole, lax.axis_index(self.summed_axes) * size, size, axis)
 
-    def run(self, on_shard: Callable[[Sequence[Array]], list[Array]]) -> list[Array]:
+    def run(self, on_shard: _OnArrays, after_moving: _OnArrays) -> list[Array]:
         if (trivial := self._without_work()) is not None:
             return trivial
         if (mesh := mesh_of(self._operands)).empty:  # Constants have no mesh of their own.
             mesh = jax.sharding.get_abstract_mesh()
-        specs = [_spec(self._signature.operands[name], self._assigned) for name in self._names]
-        moved = [
-            jax.sharding.reshard(x, NamedSharding(mesh, spec))
+        specs = [_spec(own, self._assigned) for own in self._signature.labels_of(self._names)]
+        operands = [
+            moved(x, NamedSharding(mesh, spec))
             for x, spec in zip(self._operands, specs, strict=True)
         ]
         out_specs: Any = [_spec(r.labels, self._result_axes) for r in self._signature.results]
@@ -168,13 +179,13 @@ class Plan:
             in_specs=(specs,),
             out_specs=out_specs,
             check_vma=False,
-        )(moved)
+        )(after_moving(operands))
         return list(map(shard_as, results, self._results))
 
     def _without_work(self) -> list[Array] | None:
         """The results if there is no work. XLA fails on a shard_map of only empty arrays."""
         operands = dict(zip(self._names, self._operands, strict=True))
-        no_ids = "ids" in operands and 0 in operands["ids"].shape
+        no_ids = self._names.count("ids") == 1 and 0 in operands["ids"].shape
         if not all(0 in r.shape or (no_ids and r.replaces) for r in self._signature.results):
             return None
         return [

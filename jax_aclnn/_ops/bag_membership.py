@@ -28,27 +28,12 @@ class Membership:
     or without offsets [*lists, ...].
     """
 
-    def __init__(
-        self,
-        ids: Array,
-        offsets: Array | None,
-        bound: int,
-        padding: int | None,
-        runs: tuple[tuple[int, int], ...] = (),
-    ):
-        """`runs` are as in `BagParams`."""
+    def __init__(self, ids: Array, offsets: Array | None, bound: int, padding: int | None):
         self._axis = ids.ndim - 1
         self._bags = None if offsets is None else offsets.shape[-1] - 1
         self.positions = positions_along(ids, self._axis)
         if offsets is None:
             self.bag = jnp.zeros_like(self.positions)
-            self.in_a_bag = jnp.ones_like(ids, bool)
-        elif runs:
-            sizes = [size for count, size in runs for _ in range(count)]
-            bags = np.repeat(np.arange(len(sizes), dtype="int32"), sizes)
-            self.bag = jnp.zeros_like(self.positions) + np.expand_dims(
-                bags, tuple(range(self._axis))
-            )
             self.in_a_bag = jnp.ones_like(ids, bool)
         else:
             offsets = resharded(offsets, spec_of(ids), ids)

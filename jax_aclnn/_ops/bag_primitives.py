@@ -65,9 +65,6 @@ class BagParams(IndexParams):
     padding: int | None  # An id to skip.
     bits: int = 0  # Of the codes of a quantized table.
     widens: bool = False  # The pooled rows of a "sum" are widened.
-    marks_bad_id: bool = False  # BAD_ID stands for an id that was bad, if nothing could raise.
-    # If the offsets are known: each run of bags of one size, as their number and that size.
-    runs: tuple[tuple[int, int], ...] = ()
 
     def attributes(self) -> dict[str, int | str]:
         padding = -1 if self.padding is None else self.padding
@@ -79,11 +76,10 @@ class BagParams(IndexParams):
 
 
 B = TypeVar("B", bound=Bags)
-BAD_ID = -2
 
 
 def membership(x: Bags, p: BagParams) -> Membership:
-    return Membership(x.ids, x.offsets, x.table.shape[p.axis], p.padding, p.runs)
+    return Membership(x.ids, x.offsets, x.table.shape[p.axis], p.padding)
 
 
 def _pooled(x: Bags, p: BagParams) -> Result:
@@ -129,16 +125,14 @@ def _for_row_shards(plan: Plan, x: B, p: BagParams) -> tuple[B, BagParams]:
     """Settles padding and the count of a mean, which are matters of the whole table."""
     if not (axes := plan.axes_of(INDEXED)):
         return x, p
-    bags = Membership(
-        x.ids, x.offsets, x.table.shape[p.axis] * lax.axis_size(axes), p.padding, p.runs
-    )
+    bags = Membership(x.ids, x.offsets, x.table.shape[p.axis] * lax.axis_size(axes), p.padding)
     x = x.but(ids=bags.ids, weights=bags.scales(p.mode, x.weights, widened(_dtype(x, p))))
     return x, p.but(padding=None, mode="sum" if p.mode == "mean" else p.mode)
 
 
 class OnBags(Indexed[B, BagParams]):
     def checked(self, x: B, p: BagParams) -> B:
-        if x.offsets is None or p.runs:
+        if x.offsets is None:
             return super().checked(x, p)
         offsets = checked_offsets(x.offsets, x.ids.shape[-1], p.axis, p, raises=p.raises)
         positions = lax.broadcasted_iota(offsets.dtype, x.ids.shape, x.ids.ndim - 1)
@@ -207,12 +201,11 @@ class EmbeddingBag(OnBags[Bags]):
         def fill(bad: Array) -> Array:
             return fill_where(resharded(bad, spec_of(result)[: bad.ndim], result), result)
 
-        if x.offsets is not None and not p.runs:
+        if x.offsets is not None:
             result = fill(bad_offsets(x.offsets, x.ids.shape[-1]).any(-1))
-        if p.raises or (p.marks_bad_id and p.backend.marks):
+        if p.raises:
             bags = membership(x, p)
-            is_bad = is_error(x.ids, x.table.shape[p.axis], p.raises)
-            bad = bags.in_a_bag & is_bad if p.raises else x.ids == BAD_ID
+            bad = bags.in_a_bag & is_error(x.ids, x.table.shape[p.axis], p.raises)
             result = fill(bags.reduce("sum", bad.astype("int32"), 0) > 0)
         return result
 

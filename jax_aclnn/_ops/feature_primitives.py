@@ -1,66 +1,47 @@
-"""The primitives of a `TableSet`, whose kernels read each feature from the user's own arrays.
-
-They serve one device. Under `vmap`, on a mesh and on other back ends, they turn into their portable
-form, which is made of `embedding_bag`'s primitives.
-"""
+"""The primitives of a `TableSet`, whose kernels read each feature from the user's own arrays."""
 
 import dataclasses
 import itertools
 import math
-from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jax_aclnn._core.arrays import mesh_in_context, mesh_of, whole_along, zeros_like
-from jax_aclnn._core.bounds import lines_of
-from jax_aclnn._core.dtypes import widened
-from jax_aclnn._core.partition import Result, Signature
-from jax_aclnn._core.primitive import Batch, Operands, Params, Primitive, Tangents
+from jax_aclnn._core import lowering
+from jax_aclnn._core.arrays import (
+    mesh_in_context,
+    mesh_of,
+    resharded,
+    spec_of,
+    whole_along,
+    zeros_like,
+)
+from jax_aclnn._core.backend import Call, Work
+from jax_aclnn._core.dtypes import HALVES, widened
+from jax_aclnn._core.partition import INDEXED, Labels, Plan, Result, Signature
+from jax_aclnn._core.primitive import Batch, Dispatch, Params, Primitive, Tangents
 from jax_aclnn._core.site import Site
-from jax_aclnn._ops.feature_bags import FeatureBags, Given, Slot, index_dtype
+from jax_aclnn._core.workarounds import accumulate, shard_like
+from jax_aclnn._ops import feature_portable as portable
+from jax_aclnn._ops.embedding_primitives import index_add_p
+from jax_aclnn._ops.feature_inputs import FeatureArrays, Slot, batch_axes, index_dtype
+from jax_aclnn._ops.indexed import Write
 from jax_aclnn._ops.quantized_table import width_of
-from jax_aclnn._ops.split import Pieces, SplitParams, Whole, concatenate_p, split_p
-
-
-@dataclasses.dataclass(frozen=True)
-class FeatureArrays(Operands):
-    tables: tuple[Array, ...] = ()
-    ids: tuple[Array, ...] = ()  # For each slot.
-    offsets: tuple[Array, ...] = ()  # For each ragged one.
-    weights: tuple[Array, ...] = ()  # For each weighted one.
-    pooled: tuple[Array, ...] = ()  # The cotangents of the results.
-
-    @classmethod
-    def of(cls, given: Sequence[Given], *tables: Array) -> "FeatureArrays":
-        columns = zip(*(x[1:] for x in given), strict=True)
-        return cls(tables, *(tuple(x for x in column if x is not None) for column in columns))
-
-    def given(self, slots: Sequence[Slot]) -> list[Given]:
-        offsets, weights = iter(self.offsets), iter(self.weights)
-        return [
-            Given(
-                slot,
-                ids,
-                None if slot.form == "dense" else next(offsets),
-                next(weights) if slot.form == "weighted" else None,
-            )
-            for slot, ids in zip(slots, self.ids, strict=True)
-        ]
+from jax_aclnn._ops.split import concatenated, pieces_of
+from jax_aclnn._ops.terms import OnTable, TermParams, Terms, as_rows, sparse_add_p
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FeatureParams(Params):
     slots: tuple[Slot, ...]
 
-    def attributes(self) -> dict[str, int | str]:
-        words = ("none" if word is None else word for s in self.slots for word in s[1:])
+    def attributes(self) -> dict[str, Any]:
         return {
-            "slots": " ".join(map(str, words)),
-            "features": lines_of([s.name for s in self.slots]),
+            "slots": tuple(number for slot in self.slots for number in slot.numbers()),
+            "features": portable.lines_of([slot.name for slot in self.slots]),
         }
 
 
@@ -68,138 +49,152 @@ class FeatureParams(Params):
 class PoolParams(FeatureParams):
     bits: tuple[int, ...]  # For each table, those of its codes, or 0.
     joined: np.dtype | None = None  # If given, the features are the columns of one such result.
+    stacked: bool = False  # That result is [batch, features, width], so columns can be sharded.
+    from_zeros: bool = False  # For a gradient, as in `IndexParams`.
 
-    def attributes(self) -> dict[str, int | str]:
-        return super().attributes() | {
-            "bits": " ".join(map(str, self.bits)),
-            "joined": int(self.joined is not None),
-        }
-
-    def split(self, axis: int, sizes: Sequence[int]) -> SplitParams:
-        return SplitParams(op=self.op, backend=self.backend, axis=axis, sizes=tuple(sizes))
+    def attributes(self) -> dict[str, Any]:
+        return super().attributes() | {"bits": self.bits, "joined": int(self.joined is not None)}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TermsParams(FeatureParams):
     bound: int
     real: np.dtype
-    sources: tuple[tuple[int, int], ...]  # As `FeatureBags.terms` takes them.
+    sources: tuple[tuple[int, int], ...]  # As `portable.terms_of` takes them.
 
-    def attributes(self) -> dict[str, int | str]:
-        sources = " ".join(str(number) for pair in self.sources for number in pair)
+    def attributes(self) -> dict[str, Any]:
+        sources = tuple(itertools.chain(*self.sources))
         return super().attributes() | {"bound": self.bound, "sources": sources}
 
 
 def values_of(table: Array, bits: int) -> tuple[int, np.dtype]:
     """The width and the dtype of the rows that it gives."""
-    return (
-        (width_of(table.shape[1], bits), np.dtype("float32"))
-        if bits
-        else (table.shape[1], table.dtype)
-    )
+    if bits:
+        return width_of(table.shape[1], bits), np.dtype("float32")
+    return table.shape[1], table.dtype
+
+
+def _led_by(label: str | None, rank: int) -> Labels:
+    return (label, *[None] * rank)[:rank]
+
+
+def _labels(x: FeatureArrays, batch: str | None = None) -> dict[str, Any]:
+    """For all but the tables. Without a label for the batch, each device gets all of it."""
+    lists = {name: getattr(x, name) for name in ("ids", "offsets", "weights", "windows")}
+    named = {name: [_led_by(batch, each.ndim) for each in own] for name, own in lists.items()}
+    return {**named, "checked": ()}
+
+
+def _has_kernel(site: Site, call: Call) -> bool:
+    return (site.on_shard() if site.explicit_axes else site).supports(call)
 
 
 class OnFeatures(Primitive[FeatureArrays, Any]):
     operands = FeatureArrays
     multiple_results = True
 
-    def __call__(self, x: FeatureArrays, p: Any) -> list[Array]:
-        if (mesh := mesh_of(x.flatten()[1])).empty:
-            return super().__call__(x, p)
-        with mesh_in_context(mesh):
-            return self.portable(x, p)
-
-    def signature(self, x: FeatureArrays, p: Any) -> Signature:
-        return Signature({"ids": ()}, self.results(x, p))
-
-    def results(self, x: FeatureArrays, p: Any) -> list[Result]:
-        raise NotImplementedError
-
-    def tangents(self, x: FeatureArrays, dx: Tangents, p: Any) -> list[Any]:
-        """Those of the portable form."""
+    def jvp(self, x: FeatureArrays, dx: Tangents, p: Any) -> tuple[list[Array], list[Any]]:
+        """That of the portable form."""
         moving = {(k, i): d for k, own in dx.items() for i, d in enumerate(own) if d is not None}
 
         def of_moving(moved: dict[tuple[str, int], Array]) -> list[Array]:
-            named = {
-                k: tuple(moved.get((k, i), v) for i, v in enumerate(own))
-                for k, own in x.by_name().items()
-            }
-            return self.portable(x.from_names(named), p)
+            named = {k: [moved.get((k, i), v) for i, v in enumerate(getattr(x, k))] for k in dx}
+            return self.portable(x.but(**{k: tuple(own) for k, own in named.items()}), p)
 
-        _, tangents = jax.jvp(
-            of_moving, ({key: x.by_name()[key[0]][key[1]] for key in moving},), (moving,)
-        )
-        return [None if d.dtype == jax.float0 else d for d in tangents]
-
-    def jvp(self, x: FeatureArrays, dx: Tangents, p: Any) -> tuple[list[Array], list[Any]]:
-        return self(x, p), self.tangents(x, dx, p)
+        with mesh_in_context(mesh_of(x.flatten()[1])):
+            primals = {(k, i): getattr(x, k)[i] for k, i in moving}
+            results, tangents = jax.jvp(of_moving, (primals,), (moving,))
+        return results, [None if d.dtype == jax.float0 else d for d in tangents]
 
     def batch(
         self, batch: Batch[FeatureArrays], x: FeatureArrays, p: Any
     ) -> tuple[list[Array], int]:
-        mapped = jax.vmap(lambda named: self.portable(x.from_names(named), p), (dict(batch.dims),))
+        dims = {name: batch.dims.get(name) for name in x.by_name()}
+        mapped = jax.vmap(lambda named: self.portable(x.from_names(named), p), (dims,))
         return mapped(x.by_name()), 0
 
     def checks(self, x: FeatureArrays, p: Any) -> list[Array]:
         own = FeatureParams(op=p.op, backend=p.backend, slots=p.slots)
-        return check_features_p(x.but(tables=(), pooled=()), own)
+        return check_features_p(FeatureArrays((), x.ids, x.offsets, x.weights), own)
+
+    def has_kernel(self, site: Site, x: FeatureArrays, p: Any) -> bool:
+        return _has_kernel(site, self.call(x, p))
 
     def lower(self, site: Site, x: FeatureArrays, p: Any) -> list[Array]:
-        if site.one_device and site.supports(call := self.call(x, p)):
-            return site.run(call)
-        return self.portable(x, p.but(backend=site.backend))
-
-
-def _result(name: str, shape: tuple[int, ...], dtype: np.dtype) -> Result:
-    return Result(name, shape, dtype, (None,) * len(shape))
+        if not self.has_kernel(site, x, p):
+            return self.portable(x, p.but(backend=site.backend))
+        if not site.one_device:  # No device may raise alone.
+            x = x.but(checked=self.checks(x, p)[0])
+            slots = (s._replace(out_of_range="ignore") if s.raises else s for s in p.slots)
+            p = p.but(slots=tuple(slots))
+        return lowering.shard(self, site, x, p)
 
 
 class PoolFeatures(OnFeatures):
+    """Several tables must be sharded alike. If they are joined, so must their dtypes be."""
+
     name = "pool_features"
 
-    def results(self, x: FeatureArrays, p: PoolParams) -> list[Result]:
+    def signature(self, x: FeatureArrays, p: PoolParams) -> Signature:
+        given = x.given(p.slots)
+        batch = "batch" if batch_axes(given) else None
+        column = None if any(p.bits) or not (p.joined is None or p.stacked) else "column"
         kinds = [
             (own.bag_shape, *values_of(x.tables[own.slot.array], p.bits[own.slot.array]))
-            for own in x.given(p.slots)
+            for own in given
         ]
-        if p.joined is None:
-            return [_result("pooled", (*shape, width), dtype) for shape, width, dtype in kinds]
-        return [_result("pooled", (*kinds[0][0], sum(width for _, width, _ in kinds)), p.joined)]
+        if p.stacked:
+            kinds = [((*kinds[0][0], len(kinds)), *kinds[0][1:])]
+        elif p.joined is not None:
+            kinds = [(kinds[0][0], sum(width for _, width, _ in kinds), p.joined)]
+        results = [
+            Result(
+                "pooled",
+                (*shape, width),
+                dtype if x.shard is None else widened(dtype),
+                (*_led_by(batch, len(shape)), column),
+            )
+            for shape, width, dtype in kinds
+        ]
+        return Signature({"tables": (INDEXED, column), **_labels(x, batch)}, results)
+
+    def on_shard(self, plan: Plan, run: Dispatch, x: FeatureArrays, p: PoolParams) -> list[Array]:
+        results, axes = self.signature(x, p).results, plan.axes_of(INDEXED)
+        x = x.but(shard=lax.axis_index(axes) if lax.axis_size(axes) > 1 else None)
+        pairs = zip(run(self, x, p.but(stacked=False)), results, strict=True)
+        return [plan.total(sums.reshape(own.shape)).astype(own.dtype) for sums, own in pairs]
 
     def portable(self, x: FeatureArrays, p: PoolParams) -> list[Array]:
-        given = x.given(p.slots)
-        pooled: dict[int, Array] = {}
-        for array, (table, bits) in enumerate(zip(x.tables, p.bits, strict=True)):
-            own = {i: each for i, each in enumerate(given) if each.slot.array == array}
-            _, dtype = values_of(table, bits)
-            bags = FeatureBags(list(own.values()), table.shape[0], widened(dtype), p)
-            pooled.update(
-                zip(
-                    own,
-                    bags.pooled(whole_along(table, 1) if bits else table, bits, dtype),
-                    strict=True,
-                )
-            )
-        pieces = [pooled[i] for i in range(len(given))]
-        if p.joined is None:
-            return pieces
-        joined = Pieces(tuple(whole_along(piece, 1).astype(p.joined) for piece in pieces))
-        return [concatenate_p(joined, p.split(1, [piece.shape[1] for piece in pieces]))]
+        given, pooled = x.given(p.slots), dict[int, Array]()
+        with mesh_in_context(mesh_of(x.flatten()[1])):
+            for array, (table, bits) in enumerate(zip(x.tables, p.bits, strict=True)):
+                numbers = [i for i, slot in enumerate(p.slots) if slot.array == array]
+                own, (_, dtype) = [given[i] for i in numbers], values_of(table, bits)
+                whole = whole_along(table, 1) if bits else table
+                for group in portable.Joined(own, len(table), p).groups(widened(dtype)):
+                    results = portable.results_of(group, own, whole, bits, dtype, p)
+                    pooled |= {numbers[i]: rows for i, rows in results.items()}
+            pieces, spec = [pooled[i] for i in range(len(given))], (batch_axes(given) or None, None)
+            if p.joined is None:
+                return pieces
+            if p.stacked:
+                return [concatenated([own[:, None] for own in pieces], 1, p)]
+            return [concatenated([resharded(own, spec).astype(p.joined) for own in pieces], 1, p)]
 
     def jvp(self, x: FeatureArrays, dx: Tangents, p: PoolParams) -> tuple[list[Array], list[Any]]:
-        moving = [d is not None for d in dx["tables"]]
-        if any(p.bits) or not any(moving):
-            return super().jvp(x, dx, p)
-        tables = tuple(
-            zeros_like(t) if d is None else d for t, d in zip(x.tables, dx["tables"], strict=True)
-        )
+        if any(p.bits) or all(d is None for d in dx["tables"]):
+            return self(x, p), super().jvp(x, dx, p)[1]
+        pairs = zip(x.tables, dx["tables"], strict=True)
+        tables = tuple(zeros_like(t) if d is None else shard_like(d, t, p) for t, d in pairs)
         tangents = self(x.but(tables=tables), p)
         if any(d is not None for d in dx["weights"]):
-            tangents = list(map(jnp.add, tangents, self.tangents(x, {"weights": dx["weights"]}, p)))
+            tangents = list(
+                map(jnp.add, tangents, super().jvp(x, {"weights": dx["weights"]}, p)[1])
+            )
         return self(x, p), tangents
 
     def transpose(
-        self, cotangent: list[Array], x: FeatureArrays, linear: Collection[str], p: PoolParams
+        self, cotangent: list[Array], x: FeatureArrays, linear: Tangents, p: PoolParams
     ) -> Tangents:
         given = x.given(p.slots)
         widths = [x.tables[slot.array].shape[1] for slot in p.slots]
@@ -208,56 +203,81 @@ class PoolFeatures(OnFeatures):
             if not isinstance(table, jax.core.ShapedArray):
                 return table  # It is not linear, and only holds its place.
             own = [i for i, slot in enumerate(p.slots) if slot.array == array]
-            slots = tuple(p.slots[i]._replace(array=0) for i in own)
-            operands = FeatureArrays.of([given[i] for i in own], zeros_like(table))
-            if len(x.tables) == 1 and p.joined in (None, table.dtype):
-                return features_backward_p(operands.but(pooled=tuple(cotangent)), p)[0]
-            pieces = (
-                cotangent if p.joined is None else split_p(Whole(cotangent[0]), p.split(1, widths))
-            )
-            pooled = tuple(pieces[i].astype(table.dtype) for i in own)
-            return features_backward_p(
-                operands.but(pooled=pooled), p.but(slots=slots, bits=(0,), joined=None)
-            )[0]
+            start = zeros_like(table) if (total := linear["tables"][array]) is None else total
+            operands = FeatureArrays.of([given[i] for i in own], start)
+            pooled, q = cotangent, p.but(from_zeros=total is None)
+            if len(x.tables) > 1 or p.joined not in (None, table.dtype):
+                pieces = cotangent if p.joined is None else pieces_of(cotangent[0], 1, widths, p)
+                pooled = [pieces[i].astype(table.dtype) for i in own]
+                slots = tuple(p.slots[i]._replace(array=0) for i in own)
+                q = q.but(slots=slots, bits=(0,), joined=None)
+            return features_backward_p(operands.but(pooled=tuple(pooled)), q)[0]
 
         return {"tables": list(itertools.starmap(gradient, enumerate(x.tables)))}
 
 
+def _term_params(table: Array, p: PoolParams) -> TermParams:
+    return TermParams(op=p.op, backend=p.backend, bound=len(table), dtype=widened(table.dtype))
+
+
+def _added_one_by_one(table: Array, terms: Terms, p: PoolParams) -> Array:
+    own = _term_params(table, p)
+    rows = own.take(terms.rows, terms.source_numbers()).astype(own.dtype)
+    rows = rows if terms.scales is None else rows * terms.scales[:, None]
+    sums = own.for_rows().but(from_zeros=p.from_zeros, is_gradient=True)
+    return index_add_p(Write(table, terms.ids, rows), sums)
+
+
 class FeaturesBackward(OnFeatures):
-    """The gradient of one table, whose operand `tables` is always zeros. It has no kernel."""
+    """Adds the gradient of one table to its operand `tables`."""
 
     name = "features_backward"
 
-    def results(self, x: FeatureArrays, p: PoolParams) -> list[Result]:
-        return [_result("table", x.tables[0].shape, x.tables[0].dtype)]
+    def signature(self, x: FeatureArrays, p: PoolParams) -> Signature:
+        return Signature({"tables": ()}, [Result.replacing("tables", x.tables[0], ())])
 
     def portable(self, x: FeatureArrays, p: PoolParams) -> list[Array]:
-        def pooled(table: Array) -> list[Array]:
-            return pool_features_p.portable(x.but(tables=(table,), pooled=()), p)
+        return [_added_one_by_one(x.tables[0], self.terms(x, p), p)]
 
-        return list(jax.vjp(pooled, x.tables[0])[1](list(x.pooled)))
+    def lower(self, site: Site, x: FeatureArrays, p: PoolParams) -> list[Array]:
+        p, (table,) = p.but(backend=site.backend), x.tables
+        terms, own = self.terms(x, p), _term_params(table, p)
+        call = sparse_add_p.call(OnTable(**terms.by_name(), table=table), own)
+        if not _has_kernel(site, call):
+            return [_added_one_by_one(table, terms, p)]
+        if p.from_zeros:
+            width, size = table.shape[1], table.dtype.itemsize
+            work = Work("pool", terms.ids.size * width * size, width, table.size * size)
+            if table.dtype not in HALVES and (faster := site.backend.faster_for(call, work)):
+                return [_added_one_by_one(table, terms, p.but(backend=faster))]
+            nothing = Write(table, terms.ids[:0], terms.rows[:0])  # XLA writes zeros on one thread.
+            table = index_add_p(nothing, own.for_rows().but(from_zeros=True))
+        return [sparse_add_p(OnTable(**terms.by_name(), table=table), own)]
 
     def transpose(
-        self, cotangent: list[Array], x: FeatureArrays, linear: Collection[str], p: PoolParams
+        self, cotangent: list[Array], x: FeatureArrays, linear: Tangents, p: PoolParams
     ) -> Tangents:
-        return {"pooled": pool_features_p(x.but(tables=tuple(cotangent), pooled=()), p)}
+        found = {} if p.from_zeros else {"tables": cotangent}
+        x = x.but(tables=tuple(cotangent), pooled=())
+        return found | {"pooled": pool_features_p(x, p.but(from_zeros=False))}
 
-    def terms(self, x: FeatureArrays, p: PoolParams) -> dict[str, Array]:
-        """The gradient as the fields of a `Terms`, with the ids in the order of their tables."""
+    def terms(self, x: FeatureArrays, p: PoolParams) -> Terms:
+        """The gradient, whole on every device but for the table's columns."""
         given, (table,) = x.given(p.slots), x.tables
         counts = [math.prod(each.bag_shape) for each in given]
+        columns = spec_of(table)[1] if p.joined is None or p.stacked else None
+        pieces = [resharded(own, (*[None] * (own.ndim - 1), columns), table) for own in x.pooled]
         if p.joined is None:
-            pieces = tuple(rows.reshape(-1, table.shape[1]) for rows in x.pooled)
-            rows = (
-                concatenate_p(Pieces(pieces), p.split(0, counts)) if len(pieces) > 1 else pieces[0]
-            )
+            pieces = [own.reshape(n, table.shape[1]) for own, n in zip(pieces, counts, strict=True)]
             sources = [(first, 1) for first in itertools.accumulate(counts, initial=0)]
         else:
-            rows, sources = (
-                x.pooled[0],
-                [(i, len(given)) for i in range(len(given))],
-            )
+            sources = [(i, len(given)) for i in range(len(given))]
         order = sorted(range(len(given)), key=lambda i: p.slots[i].first_row)
+        by_table = itertools.groupby(order, lambda i: p.slots[i][2:4])
+        windows = [(sum(given[i].ids.size for i in members), *place) for place, members in by_table]
+        operands = FeatureArrays.of([given[i] for i in order]).but(
+            windows=(jnp.array(windows, index_dtype(table.shape[0])),)
+        )
         own = TermsParams(
             op=p.op,
             backend=p.backend,
@@ -266,33 +286,39 @@ class FeaturesBackward(OnFeatures):
             real=widened(table.dtype),
             sources=tuple(sources[i] for i in order),
         )
-        lists = feature_terms_p(FeatureArrays.of([given[i] for i in order]), own)
-        by_table = itertools.groupby(order, lambda i: p.slots[i][2:4])
-        tables = [(sum(given[i].ids.size for i in members), *place) for place, members in by_table]
-        named = dict(zip(("ids", "sources", "scales"), lists, strict=False))
-        return named | {"rows": rows, "tables": jnp.array(tables, lists[0].dtype)}
+        hint, ids, *others = feature_terms_p(operands, own)
+        rows = as_rows(concatenated(pieces, 0, p), table.shape[1:])
+        rows = resharded(rows, (None, spec_of(table)[1]), table)
+        return Terms(ids, rows, *others).but(tables=hint)
 
 
 class FeatureTerms(OnFeatures):
-    """For each id of every feature in turn: its row in the array, its source, and its scale if any
-    is not 1. An id that is skipped becomes the bound."""
+    """For each id: its row in the array, its source, and its scale if any is not 1.
+
+    An id that is skipped becomes the bound. The kernel takes the features in turn, so it leaves the
+    windows as they are. The portable form has its own order, and makes them one.
+    """
 
     name = "feature_terms"
 
-    def results(self, x: FeatureArrays, p: TermsParams) -> list[Result]:
+    def signature(self, x: FeatureArrays, p: TermsParams) -> Signature:
         shape, index = (sum(ids.size for ids in x.ids),), index_dtype(p.bound)
-        scales = x.weights or any(slot.mode in ("mean", "sqrtn") for slot in p.slots)
-        results = [
-            _result("ids", shape, index),
-            _result("sources", shape, index),
-            _result("scales", shape, p.real),
-        ]
-        return results if scales else results[:2]
+        dtypes = {"ids": index, "sources": index}
+        if x.weights or any(slot.mode in ("mean", "sqrtn") for slot in p.slots):
+            dtypes["scales"] = p.real
+        lists = [Result(name, shape, dtype, (None,)) for name, dtype in dtypes.items()]
+        return Signature(
+            _labels(x), [Result.replacing("windows", x.windows[0], (None, None)), *lists]
+        )
 
     def portable(self, x: FeatureArrays, p: TermsParams) -> list[Array]:
-        bags = FeatureBags(x.given(p.slots), p.bound, p.real, p)
-        ids, *others = bags.terms(p.sources)
-        return [jnp.where(ids < 0, p.bound, ids), *(each for each in others if each is not None)]
+        groups = portable.Joined(x.given(p.slots), p.bound, p, gathers=True).groups(p.real)
+        parts = zip(*(portable.terms_of(group, p.sources) for group in groups), strict=True)
+        ids, sources, scales = map(jnp.concatenate, parts)
+        (windows, *_) = results = self.signature(x, p).results
+        one = [(ids.size, 0, p.bound), *[(0, p.bound, 0)] * (windows.shape[0] - 1)]
+        lists = jnp.where(ids < 0, p.bound, ids), sources, scales.astype(p.real)
+        return [jnp.array(one, windows.dtype), *lists][: len(results)]
 
 
 class CheckFeatures(OnFeatures):
@@ -300,15 +326,17 @@ class CheckFeatures(OnFeatures):
 
     name = "check_features"
 
-    def results(self, x: FeatureArrays, p: FeatureParams) -> list[Result]:
-        return [_result("zero", (), np.dtype("int32"))]
+    def signature(self, x: FeatureArrays, p: FeatureParams) -> Signature:
+        return Signature(_labels(x), [Result("zero", (), np.dtype("int32"), ())])
 
     def portable(self, x: FeatureArrays, p: FeatureParams) -> list[Array]:
         bound = max(slot.first_row + slot.rows for slot in p.slots)
-        given = [each._replace(weights=None) for each in x.given(p.slots)]
-        bags = FeatureBags(given, bound, np.dtype("float32"), p)
-        return [(bags.ids.min(initial=0) + bags.offsets.min(initial=0)).astype("int32")]
+        return [portable.Joined(x.given(p.slots), bound, p).zero]
+
+    def has_kernel(self, site: Site, x: FeatureArrays, p: Any) -> bool:
+        return site.one_device and super().has_kernel(site, x, p)
 
 
 pool_features_p, features_backward_p = PoolFeatures(), FeaturesBackward()
 feature_terms_p, check_features_p = FeatureTerms(), CheckFeatures()
+accumulate(pool_features_p, "tables")

@@ -174,3 +174,15 @@ class Concatenate(Primitive[Pieces, SplitParams]):
 
 
 split_p, concatenate_p = Split(), Concatenate()
+
+
+def pieces_of(whole: Array, axis: int, sizes: Sequence[int], p: Params) -> list[Array]:
+    """For other ops. XLA would compile each of many slices into a kernel of its own."""
+    own = SplitParams(op=p.op, backend=p.backend, axis=axis, sizes=tuple(sizes))
+    return split_p(Whole(whole), own) if len(sizes) > 1 else [whole]
+
+
+def concatenated(pieces: Sequence[Array], axis: int, p: Params) -> Array:
+    sizes = tuple(piece.shape[axis] for piece in pieces)
+    own = SplitParams(op=p.op, backend=p.backend, axis=axis, sizes=sizes)
+    return concatenate_p(Pieces(tuple(pieces)), own) if len(sizes) > 1 else pieces[0]

@@ -23,17 +23,18 @@ from jax_aclnn._core.workarounds import widen
 from jax_aclnn._ops.embedding_primitives import index_add_p
 from jax_aclnn._ops.indexed import Write
 from jax_aclnn._ops.portable import zero_unless
-from jax_aclnn._optim.rules import Named, Rule
-from jax_aclnn._sparse.terms import (
+from jax_aclnn._ops.terms import (
     OnTerms,
     TermParams,
     Terms,
     merge_p,
+    on_own_rows,
     precision_of,
     row_for_each_id,
     term_labels,
     terms_in,
 )
+from jax_aclnn._optim.rules import Named, Rule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +111,7 @@ class SparseStep(OnTerms[StepOperands, StepParams]):
         if not (axes := plan.axes_of(INDEXED)):
             return run(self, x, p)
         rows = p.bound // lax.axis_size(axes)
-        results = run(self, x.but(ids=plan.local_ids(x.ids, rows)), p.but(bound=rows))
+        results = run(self, on_own_rows(plan, x, rows), p.but(bound=rows))
         pairs = zip(p.result_names, results, strict=True)
         return [lax.psum(result, axes) if name == "steps" else result for name, result in pairs]
 

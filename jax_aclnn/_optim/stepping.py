@@ -9,24 +9,25 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_aclnn._core import shortcuts
 from jax_aclnn._core.arguments import check_dtype
 from jax_aclnn._core.dtypes import FLOATS, HALVES, INEXACT, widened
 from jax_aclnn._core.workarounds import widen
+from jax_aclnn._ops.terms import term_params
 from jax_aclnn._optim import settings
 from jax_aclnn._optim.rules import SGD, Named, Rule, State
 from jax_aclnn._optim.step import StepOperands, StepParams, take_step
 from jax_aclnn._optim.updates import as_array, dtype_of_update
-from jax_aclnn._sparse import shortcuts
 from jax_aclnn._sparse.donation import replacing
 from jax_aclnn._sparse.row_grad import (
     RowGrad,
     has_no_ids,
     ids_leaf,
     is_row_grad,
+    table_of,
     terms_of,
     with_values,
 )
-from jax_aclnn._sparse.terms import term_params
 
 Settings = Mapping[str, Any]
 
@@ -200,6 +201,8 @@ def _sparse_step(
     p = StepParams(
         **vars(term_params(gradient, op)), rule=rule, step_dtype=wanted, wanted=("steps",)
     )
+    # With the table, the update need never be stored, nor sent between devices.
+    table = table_of(gradient) if table is None else table
     results = take_step(StepOperands(**terms.by_name(), table=table, named={**named, **state}), p)
     for name, old in state.items():
         results[name] = replacing(old, results[name])

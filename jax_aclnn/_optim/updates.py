@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jax_aclnn._core.dtypes import FLOATS, HALVES, widened
 from jax_aclnn._core.workarounds import widen
+from jax_aclnn._ops.terms import merge_p, term_params
 from jax_aclnn._sparse.donation import replacing
 from jax_aclnn._sparse.row_grad import (
     RowGrad,
@@ -19,7 +20,6 @@ from jax_aclnn._sparse.row_grad import (
     is_stacked,
     terms_of,
 )
-from jax_aclnn._sparse.terms import merge_p, term_params
 
 
 def as_array(x: Any) -> Array:

@@ -7,13 +7,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_aclnn._backends import current_backend
+from jax_aclnn._core import shortcuts
 from jax_aclnn._core.dtypes import widened
 from jax_aclnn._core.workarounds import order_after, widen
 from jax_aclnn._ops.portable import zero_unless
+from jax_aclnn._ops.terms import merge_p, term_params
 from jax_aclnn._optim.rows import NOT_BY_ROWS, owners_of
 from jax_aclnn._optim.stepping import SparseChange
 from jax_aclnn._optim.updates import as_array
-from jax_aclnn._sparse import shortcuts
 from jax_aclnn._sparse.donation import replacing
 from jax_aclnn._sparse.reductions import all_finite
 from jax_aclnn._sparse.row_grad import (
@@ -26,7 +27,6 @@ from jax_aclnn._sparse.row_grad import (
     terms_of,
     with_values,
 )
-from jax_aclnn._sparse.terms import merge_p, term_params
 
 
 def lazy(transformation: Any) -> Any:

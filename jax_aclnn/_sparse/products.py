@@ -12,8 +12,8 @@ from jax_aclnn._core.arrays import mesh_in_context, mesh_of, positions_along, sh
 from jax_aclnn._core.dtypes import FLOATS, widened
 from jax_aclnn._core.workarounds import widen
 from jax_aclnn._ops.edge_primitives import EdgeParams, Edges, edge_dots_p
+from jax_aclnn._ops.terms import term_params
 from jax_aclnn._sparse.row_grad import RowGrad, has_no_ids, is_row_grad, is_stacked
-from jax_aclnn._sparse.terms import term_params
 
 
 def vdot(a: Any, b: Any) -> Array:

@@ -13,6 +13,7 @@ from jax_aclnn._core.arguments import ArrayInput
 from jax_aclnn._core.arrays import sharded_as_rows_of, with_trailing_axes
 from jax_aclnn._core.dtypes import HALVES, INEXACT, widened
 from jax_aclnn._core.workarounds import widen
+from jax_aclnn._ops.terms import summed_over_devices, unstacked
 from jax_aclnn._sparse.row_grad import (
     RowGrad,
     from_terms,
@@ -21,7 +22,6 @@ from jax_aclnn._sparse.row_grad import (
     layout_of,
     merged_terms_of,
 )
-from jax_aclnn._sparse.terms import summed_over_devices, unstacked
 
 
 def _map(sparse: Callable[[RowGrad], RowGrad], dense: Callable[[Array], Array], tree: Any) -> Any:

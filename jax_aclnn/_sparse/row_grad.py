@@ -21,7 +21,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jax_aclnn._core import arguments
+from jax_aclnn._core import arguments, shortcuts
 from jax_aclnn._core.arguments import ArrayInput
 from jax_aclnn._core.arrays import (
     mesh_in_context,
@@ -36,11 +36,10 @@ from jax_aclnn._core.workarounds import is_differentiated, seal, unseal, widen
 from jax_aclnn._ops.embedding_primitives import embedding_p
 from jax_aclnn._ops.indexed import Read
 from jax_aclnn._ops.portable import zero_unless
-from jax_aclnn._sparse import shortcuts
+from jax_aclnn._ops.terms import Terms, add_terms, for_dtype, joined, merge_p, term_params
 from jax_aclnn._sparse.donation import replacing
 from jax_aclnn._sparse.remedies import NamesCures, refuse_norms_of_optax
 from jax_aclnn._sparse.structure import Layout, Structure
-from jax_aclnn._sparse.terms import Terms, add_terms, for_dtype, joined, merge_p, term_params
 
 
 class _Origin(NamedTuple):
@@ -49,6 +48,12 @@ class _Origin(NamedTuple):
     sealed: Array
     terms: Terms | None = None  # The terms that the leaf was merged from.
     applied: tuple[Array, Array] | None = None  # A table, and its sum with the RowGrad.
+
+
+class _Source(NamedTuple):
+    """A note on a leaf of ids: the table that `ja.sparse.grad` differentiated."""
+
+    table: Array
 
 
 def _for_each_example(method: Callable[["RowGrad"], Any]) -> Callable[["RowGrad"], Any]:
@@ -224,7 +229,7 @@ class RowGrad(metaclass=NamesCures):
             if is_stacked(self):
                 return jax.vmap(operator.add)(self, other)
             terms = joined([merged_terms_of(self), merged_terms_of(other)])
-            return from_terms(layout_of(self), self.dtype, terms)
+            return from_terms(layout_of(self), self.dtype, terms, table_of(self))
         if type(other) is int and other == 0:  # Where Python's sum() starts.
             return self
         other = other if isinstance(other, Array) else jnp.asarray(other)
@@ -403,9 +408,18 @@ def ids_leaf(gradient: RowGrad) -> Array:
     return gradient._sealed
 
 
-def from_terms(layout: Layout, dtype: np.dtype, terms: Terms) -> RowGrad:
+def table_of(gradient: RowGrad) -> Array | None:
+    """The table that it is likely to be applied to, if that is known."""
+    source = shortcuts.recall(gradient._sealed, _Source)
+    return source and source.table
+
+
+def from_terms(layout: Layout, dtype: np.dtype, terms: Terms, table: Any = None) -> RowGrad:
     """Merges `terms`. Its ids must come from `layout.padded`, and its sources share their dtype."""
-    return _merged(layout, dtype, _sealed(terms.ids, layout), terms)
+    sealed = _sealed(terms.ids, layout)
+    if isinstance(table, jax.core.Tracer) and isinstance(sealed, jax.core.Tracer):
+        shortcuts.remember(sealed, _Source(table))
+    return _merged(layout, dtype, sealed, terms)
 
 
 def with_values(like: RowGrad, rows: Array, applied: tuple[Array, Array] | None = None) -> RowGrad:

@@ -12,9 +12,10 @@ from jax import Array
 
 from jax_aclnn._core import arguments, faults
 from jax_aclnn._core.arguments import ArrayInput
+from jax_aclnn._core.bounds import bad_offsets
 from jax_aclnn._core.dtypes import widened
 from jax_aclnn._ops.embedding_bag import as_weights
-from jax_aclnn._ops.feature_bags import Slot
+from jax_aclnn._ops.feature_inputs import Slot
 from jax_aclnn._tables.specs import Feature, Ragged, Table
 
 
@@ -127,7 +128,7 @@ def _odd_one(sizes: Mapping[str, int], voters: Collection[str]) -> tuple[str, st
 def check_values(op: str, slots: Sequence[Slot], inputs: Mapping[str, Input]) -> None:
     """The checks of the kernel, in its order and its words, on the host."""
 
-    def first(bad: np.ndarray, values: np.ndarray, slot: Slot) -> tuple[int, str]:
+    def first(bad: Any, values: np.ndarray, slot: Slot) -> tuple[Any, str]:
         at = np.unravel_index(bad.argmax(), bad.shape)
         return values[at], faults.place(at, repr(slot.name))
 
@@ -135,9 +136,7 @@ def check_values(op: str, slots: Sequence[Slot], inputs: Mapping[str, Input]) ->
     for slot, x in arrays:
         if x.offsets is not None:
             length = x.ids.shape[-1]
-            bad = (np.diff(x.offsets.astype("int64"), prepend=0) < 0) | (x.offsets > length)
-            bad[..., 0] = x.offsets[..., 0] != 0
-            if bad.any():
+            if (bad := bad_offsets(x.offsets, length)).any():
                 raise ValueError(f"{op}: {faults.bad_offset(*first(bad, x.offsets, slot), length)}")
     for slot, x in arrays:
         least = {"raise": 0, "pad": -1}.get(slot.out_of_range)

@@ -5,16 +5,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jax_aclnn._backends import current_backend
 from jax_aclnn._core import arguments
+from jax_aclnn._core.arrays import MeshAxes, axes_along, mesh_of, resharded
 from jax_aclnn._core.dtypes import widened
-from jax_aclnn._ops.feature_bags import Given, Slot, index_dtype
-from jax_aclnn._ops.feature_primitives import FeatureArrays, PoolParams, pool_features_p, values_of
+from jax_aclnn._ops.feature_inputs import FeatureArrays, Given, Slot, index_dtype
+from jax_aclnn._ops.feature_primitives import PoolParams, pool_features_p, values_of
 from jax_aclnn._ops.quantized_table import QuantizedTable
+from jax_aclnn._ops.split import concatenated, pieces_of
 from jax_aclnn._tables.inputs import Input
 
 Stored = Array | QuantizedTable
@@ -33,29 +34,60 @@ def is_array_of_a_set(path: Sequence[Any], shape: tuple[int, ...]) -> bool:
     return any(match and shape[1:] == (int(match["width"]),) for match in found)
 
 
-@arguments.staged(0, 1)
+@arguments.staged_read(1, 2)
 def look_up(
-    op: str, slots: tuple[Slot, ...], arrays: list[Stored], inputs: dict[str, Input]
+    arrays: list[Stored], op: str, slots: tuple[Slot, ...], inputs: dict[str, Input]
 ) -> dict[str, Array]:
     """One call for each array, so that XLA can drop those whose results are unused."""
     pooled: dict[str, Array] = {}
     for array in dict.fromkeys(slot.array for slot in slots):
-        own = [slot for slot in slots if slot.array == array]
-        results = pool_features_p(*_call(op, own, arrays, inputs))
-        pooled |= zip((slot.name for slot in own), results, strict=True)
+        x, p = _call(op, [slot for slot in slots if slot.array == array], arrays, inputs)
+        if any(_dividing(*x.tables)) and all(slot.mode for slot in p.slots):
+            pieces = pieces_of(_stacked(x, p), 1, [1] * len(p.slots), p)
+            results = [piece.squeeze(1) for piece in pieces]
+        else:
+            results = pool_features_p(x, p)
+        for given, rows in zip(x.given(p.slots), results, strict=True):
+            pooled[given.slot.name] = _along(given.batch_axes, rows)
     return pooled
 
 
-@arguments.staged(0, 1)
+@arguments.staged_read(1, 2)
 def concat(
-    op: str, slots: tuple[Slot, ...], arrays: list[Stored], inputs: dict[str, Input]
+    arrays: list[Stored], op: str, slots: tuple[Slot, ...], inputs: dict[str, Input]
 ) -> Array:
     x, p = _call(op, slots, arrays, inputs)
     dtypes = {dtype for _, dtype in map(values_of, x.tables, p.bits)}
-    common = dtypes.pop() if len(dtypes) == 1 else np.result_type(*map(widened, dtypes))
-    if any(widened(dtype) != common for dtype in dtypes):  # The kernel widens only half types.
-        return jnp.concatenate([rows.astype(common) for rows in pool_features_p(x, p)], 1)
-    return pool_features_p(x, p.but(joined=common))[0]
+    common = next(iter(dtypes)) if len(dtypes) == 1 else np.result_type(*map(widened, dtypes))
+    axes = next((own.batch_axes for own in x.given(p.slots) if own.batch_axes), ())
+    (rows, columns), *others = set(map(_dividing, x.tables))
+    # The kernel widens only half types, and only the whole sums of its own device.
+    widens = not rows and all(widened(dtype) == common for dtype in dtypes)
+    if not (columns or others) and (len(dtypes) == 1 or widens):
+        return _along(axes, pool_features_p(x, p.but(joined=common))[0])
+    if len(x.tables) == 1:
+        return lax.collapse(resharded(_stacked(x, p), (axes or None, None, None)), 1)
+    pooled = look_up(arrays, op, slots, inputs)
+    pieces = [resharded(pooled[slot.name], (axes or None, None)) for slot in slots]
+    return concatenated([piece.astype(common) for piece in pieces], 1, p)
+
+
+def _stacked(x: FeatureArrays, p: PoolParams) -> Array:
+    """The pooled features of one array as one result, which devices exchange in one collective."""
+    return pool_features_p(x, p.but(joined=values_of(x.tables[0], p.bits[0])[1], stacked=True))[0]
+
+
+def _dividing(table: Array) -> tuple[MeshAxes, ...]:
+    """The mesh axes that cut its rows, and those that cut its columns."""
+    sizes = mesh_of([table]).shape
+    return tuple(tuple(a for a in axes_along(table, i) if sizes[a] > 1) for i in range(2))
+
+
+def _along(axes: MeshAxes, rows: Array) -> Array:
+    """A result is sharded along the batch as its ids are."""
+    if not axes or axes_along(rows, 0) == axes:
+        return rows
+    return resharded(rows, (axes, *[None] * (rows.ndim - 1)))
 
 
 def _call(

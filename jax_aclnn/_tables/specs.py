@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jax_aclnn._core import arguments
 from jax_aclnn._core.arguments import ArrayInput, OutOfRange
 from jax_aclnn._core.dtypes import FLOATS
-from jax_aclnn._ops.feature_bags import Pooling
+from jax_aclnn._ops.feature_inputs import Pooling
 from jax_aclnn._tables import lists
 
 _MOST_VALUES = 2**48

@@ -15,7 +15,7 @@ from jax_aclnn._core import arguments
 from jax_aclnn._core.arguments import ArrayInput, OutOfRange
 from jax_aclnn._core.arrays import replicated
 from jax_aclnn._core.dtypes import FLOATS
-from jax_aclnn._ops.feature_bags import Slot
+from jax_aclnn._ops.feature_inputs import Slot
 from jax_aclnn._ops.quantized_table import QuantizedTable, check_packed
 from jax_aclnn._tables import description, initial, migration, reading
 from jax_aclnn._tables.inputs import Input, as_input, check_batch, check_values
@@ -108,11 +108,11 @@ class TableSet:
         return TableSet(self._tables, chosen, row_multiple=self._row_multiple, format=self._format)
 
     def init(self, key: Array) -> dict[str, Array]:
-        """Normal values with a variance of one over the width, as Flax gives an embedding."""
-        pairs = zip(self._stacks.items(), jax.random.split(key, len(self._stacks)), strict=True)
-        return {
-            name: initial.values(own, stack.spec.rows, stack.spec) for (name, stack), own in pairs
-        }
+        """Normal values with a variance of one over the width, as Flax gives an embedding.
+
+        Outside `jit` it fills the arrays in chunks, and so needs little more than their own memory.
+        """
+        return initial.arrays(key, self._stacks)
 
     def init_rows(
         self, key: Array, ids: Mapping[str, ArrayInput]
@@ -195,7 +195,7 @@ class TableSet:
         """
         op = "TableSet.lookup"
         pooled = reading.look_up(
-            op, *self._operands(op, params, features, self._features, out_of_range)
+            *self._operands(op, params, features, self._features, out_of_range)
         )
         return {name: pooled[name] for name in self._features}
 
@@ -223,7 +223,7 @@ class TableSet:
             if name not in self._features or self._features[name].mode is None:
                 fault = "is not pooled" if name in self._features else "is unknown"
                 raise ValueError(f"{op}: feature {name!r} {fault}")
-        return reading.concat(op, *self._operands(op, params, batch, names, out_of_range))
+        return reading.concat(*self._operands(op, params, batch, names, out_of_range))
 
     def check(self, batch: Batch, *, out_of_range: OutOfRange = "raise") -> None:
         """Raises, on the host, whatever `lookup` would raise for this batch.
@@ -291,11 +291,11 @@ class TableSet:
 
     def _operands(
         self, op: str, params: Any, batch: Batch, names: Collection[str], mode: str
-    ) -> tuple[tuple[Slot, ...], list[Stored], dict[str, Input]]:
+    ) -> tuple[list[Stored], str, tuple[Slot, ...], dict[str, Input]]:
         stored = self._stored(op, params)
         dtypes = {key: getattr(x, "dtype", np.dtype("float32")) for key, x in stored.items()}
         slots, inputs = self._inputs(op, batch, names, dtypes, mode)
-        return slots, list(stored.values()), inputs
+        return list(stored.values()), op, slots, inputs
 
     def _inputs(
         self,

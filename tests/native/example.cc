@@ -144,6 +144,9 @@ void Deform(Example& example, Draw& draw) {
   } else if (change == 1 && !example.integers.empty()) {
     auto& [name, value] = *std::next(example.integers.begin(), draw.Below(example.integers.size()));
     value = draw.OneIn(2) || example.trusted.contains(name) ? draw.Below(4) : draw.Stray(0);
+  } else if (change == 3 && !example.lists.empty() && draw.OneIn(2)) {
+    auto& list = std::next(example.lists.begin(), draw.Below(example.lists.size()))->second;
+    list[draw.Below(list.size())] = draw.OneIn(2) ? draw.Below(9) : draw.Stray(0);
   } else if (change < 6 && example.trusted.contains(chosen->first)) {
     return;
   } else if (change == 2 && !IsFloat(operand->dtype) && operand->size() > 0) {

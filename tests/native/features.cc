@@ -1,4 +1,5 @@
 // The handlers that read a TableSet's features.
+#include <algorithm>
 #include <cmath>
 #include <span>
 
@@ -73,8 +74,13 @@ struct FeaturesCall {
     example.operands.Add("ids", ids);
     if (ragged) example.operands.Add("offsets", offsets);
     if (form == "weighted") example.operands.Add("weights", weights);
-    example.texts["slots"] += "0 " + std::to_string(bound) + " " + std::to_string(rows) + " " +
-                              pooling + " " + mode + " " + form + " ";
+    const auto place = [](const std::string& word, std::vector<std::string> words) {
+      return std::ranges::find(words, word) - words.begin();
+    };
+    auto& slots = example.lists["slots"];
+    slots.insert(slots.end(), {0, bound, rows, place(pooling, {"sum", "mean", "sqrtn", "none"}),
+                               place(mode, {"raise", "pad", "ignore", "wrap"}),
+                               place(form, {"dense", "ragged", "weighted"})});
     example.texts["features"] += "'name'\n";
     bags.push_back(pooling == "none" ? ids.size() : batch);
     bound += rows;
@@ -99,7 +105,12 @@ Example PoolFeatures(Draw& draw) {
   const bool joined = draw.OneIn(2);
   const int64_t width = 1 + draw.Size(40);
   FeaturesCall call(draw, width, joined);
-  const Array table = draw.Values(call.dtype, {call.bound, width});
+  const bool is_shard = draw.OneIn(3);
+  const int64_t held = is_shard ? draw.Size(call.bound) : call.bound;
+  Array shard(Dtype::kInt32, {});
+  shard.SetInteger(0, is_shard ? draw.Below(3) : 0);
+  if (is_shard) call.example.operands.Add("shard", shard);
+  const Array table = draw.Values(call.dtype, {held, width});
   const int64_t count = call.bags.size();
   std::vector<Array> sums;
   for (const int64_t bags : call.bags)
@@ -107,14 +118,15 @@ Example PoolFeatures(Draw& draw) {
   for (const auto& term : call.terms) {
     Array& own = sums[joined ? 0 : term.feature];
     const int64_t first = (joined ? term.bag * count + term.feature : term.bag) * width;
-    for (int64_t i = 0; term.row >= 0 && i < width; ++i) {
-      own.SetReal(first + i, own.Real(first + i) + term.scale * table.Real(term.row * width + i));
+    const int64_t row = term.row - shard.Integer(0) * held;
+    for (int64_t i = 0; 0 <= row && row < held && i < width; ++i) {
+      own.SetReal(first + i, own.Real(first + i) + term.scale * table.Real(row * width + i));
     }
   }
   for (int64_t i = 0; i < (joined ? 1 : count); ++i)
-    call.example.expected.Add("pooled", sums[i].As(call.dtype));
+    call.example.expected.Add("pooled", sums[i].As(is_shard ? Widened(call.dtype) : call.dtype));
   call.example.operands.Add("tables", table);
-  call.example.texts["bits"] = "0";
+  call.example.lists["bits"] = {0};
   call.example.integers = {{"joined", joined}};
   return call.example;
 }
@@ -136,8 +148,8 @@ Example FeatureTerms(Draw& draw) {
     sources.SetInteger(k, term.row < 0 ? 0 : term.feature + 7 * term.bag);
     scales.SetReal(k, term.scale);
   }
-  for (size_t i = 0; i < call.bags.size(); ++i)
-    call.example.texts["sources"] += std::to_string(i) + " 7 ";
+  auto& numbers = call.example.lists["sources"];
+  for (int64_t i = 0; i < std::ssize(call.bags); ++i) numbers.insert(numbers.end(), {i, 7});
   call.example.integers = {{"bound", call.bound}};
   call.example.expected = {{"ids", ids}, {"sources", sources}, {"scales", scales}};
   return call.example;

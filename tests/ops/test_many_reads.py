@@ -20,6 +20,11 @@ def messages(table, ids):
     return jax.ops.segment_sum(table[ids[0]], ids[1] % 3, 3)
 
 
+def features(table, ids):
+    tables = ja.TableSet({"t": ja.Table(*table.shape)}, dict.fromkeys("ab", ja.Feature("t")))
+    return tables.concat({tables.key_of("t"): table}, {"a": ids, "b": ids[:, 0]}, ["a", "b"])
+
+
 # Each reads by ids of shape (2, WIDTH): our way, the plain way, and whether the table is 1-D.
 READS = {
     "embedding": (ja.embedding, lambda t, i: t[i]),
@@ -33,6 +38,7 @@ READS = {
         lambda t, i: t[i].sum(1),
     ),
     "max bag, 1-D": (lambda t, i: ja.embedding_bag(t, i, mode="max"), lambda t, i: t[i].max(1)),
+    "TableSet": (features, lambda t, i: jnp.hstack([t[i].mean(1), t[i[:, 0]]])),
     "aggregate": (lambda t, i: ja.aggregate(t, i[0], i[1] % 3, 3), messages),
     "aggregate, 1-D": (lambda t, i: ja.aggregate(t, i[0], i[1] % 3, 3), messages),
 }
@@ -86,12 +92,12 @@ def test_a_1d_table_on_each_back_end(backend, rng, name):
 
 
 @pytest.mark.parametrize("nesting", NESTINGS)
-@pytest.mark.parametrize("name", ["embedding", "gather", "bag", "aggregate"])
+@pytest.mark.parametrize("name", ["embedding", "gather", "bag", "TableSet", "aggregate"])
 def test_nor_does_it_inside_other_transforms(rng, name, nesting):
     check(rng, name, NESTINGS[nesting])
 
 
-@pytest.mark.parametrize("name", ["embedding", "gather", "bag", "aggregate"])
+@pytest.mark.parametrize("name", ["embedding", "gather", "bag", "TableSet", "aggregate"])
 def test_a_gradient_goes_into_a_ref_in_place(rng, name):
     def add_gradient(total, table, ids, read):
         result, pull_back = jax.vjp(lambda table: read(table, ids), table)
@@ -105,7 +111,7 @@ def test_a_gradient_goes_into_a_ref_in_place(rng, name):
     assert compiled.memory_analysis().temp_size_in_bytes < table.nbytes / 10
 
 
-@pytest.mark.parametrize("name", ["padding_idx", "gather", "bag", "aggregate"])
+@pytest.mark.parametrize("name", ["padding_idx", "gather", "bag", "TableSet", "aggregate"])
 def test_higher_derivatives(backend, rng, name):
     @jax.jit(static_argnums=0)
     def derivatives(read, table, ids):

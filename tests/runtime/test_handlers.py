@@ -57,7 +57,7 @@ SENT, RECEIVED, PER_EDGE = floats(5, 2, 3), floats(2, 2, 3), floats(4, 2)
 KEYS = named(sender_keys=SENT, receiver_keys=RECEIVED, key_weights=PER_EDGE)
 EDGES = KEYS + SORT + named(senders=IDS, receivers=IDS, rows=SENT)
 FEATURES = named(weights=floats(4), offsets=OFFSETS, ids=IDS)
-SLOTS = {"slots": "0 0 5 mean raise weighted", "features": "'a'"}
+SLOTS = {"slots": np.int64([0, 0, 5, 1, 0, 2]), "features": "'a'"}
 WORDS = {"keys": (4, 2), "held": (5, 2), "slots": (10, 3), "stamps": (5,), "counters": (7,)}
 # Missing keys, and an empty map.
 KEY_MAP = [(k, np.full(s, 2**32 - 1 if len(s) == 2 else 0, np.uint32)) for k, s in WORDS.items()]
@@ -107,12 +107,14 @@ VALID_CALLS = {
         named(table=TABLE, ids=IDS, offsets=OFFSETS, pooled=POOLED), named(dots=floats(4)), BAGS
     ),
     "pool_features": RawCall(
-        FEATURES + named(tables=TABLE), named(pooled=POOLED), SLOTS | {"bits": "0", "joined": 0}
+        FEATURES + named(tables=TABLE),
+        named(pooled=POOLED),
+        SLOTS | {"bits": np.int64([0]), "joined": 0},
     ),
     "feature_terms": RawCall(
         named(weights=floats(4), offsets=ints(1), ids=IDS),
         named(ids=IDS, sources=IDS, scales=floats(4)),
-        SLOTS | {"bound": 5, "sources": "0 1"},
+        SLOTS | {"bound": 5, "sources": np.int64([0, 1])},
     ),
     "find_keys": RawCall(KEY_MAP[::2], named(ids=IDS), {}),
     "insert_keys": RawCall(

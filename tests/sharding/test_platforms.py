@@ -125,6 +125,19 @@ def test_op_exports_with_a_symbolic_batch(name):
     assert_close(loaded(*arrays), jax.jit(function)(*arrays))
 
 
+def test_a_table_set_exports_with_a_symbolic_batch():
+    tables = ja.TableSet({"t": ja.Table(5, 2)}, {"a": ja.Feature("t"), "b": ja.Feature("t", None)})
+    params, ids = tables.init(jax.random.key(0)), i32([[0, 1], [4, 1], [2, 2]])
+
+    @jax.value_and_grad
+    def function(params, ids):
+        pooled = tables.lookup(params, {"a": ids, "b": ids})
+        return (pooled["a"][:, None] * pooled["b"]).sum()
+
+    kind = jax.ShapeDtypeStruct(export.symbolic_shape("batch, 2"), "int32")
+    assert_close(round_trip(function, params, kind)(params, ids), function(params, ids))
+
+
 def with_rows(size, tree):
     def of(x):
         shape = (size, *x.shape[1:]) if x.shape[:1] == (ROWS,) else x.shape

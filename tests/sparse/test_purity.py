@@ -11,7 +11,7 @@ import pytest
 
 import jax_aclnn as ja
 from helpers import BFLOAT16, Promise, assert_equal, f32, random_ids, random_values, refused
-from jax_aclnn._sparse import shortcuts
+from jax_aclnn._core import shortcuts
 
 from .training import OPTIMIZERS, on_floats, optimizer, row_grad
 

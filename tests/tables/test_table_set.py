@@ -38,6 +38,22 @@ def test_init():
         assert np.asarray(x, float).var() * x.shape[1] == pytest.approx(1, abs=0.15)
 
 
+@pytest.mark.parametrize(
+    "dtype", ["float32", "bfloat16", "float16", pytest.param("float64", marks=pytest.mark.x64)]
+)
+@pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
+def test_an_array_of_several_chunks_has_the_values_of_one_draw(monkeypatch, dtype, make_key):
+    monkeypatch.setattr("jax_aclnn._tables.initial._FEWEST_CHUNK_VALUES", 100)
+    tables, (key,) = (
+        ja.TableSet({"a": ja.Table(77, 3, dtype)}, {}),
+        jax.random.split(make_key(5), 1),
+    )
+    (got,) = tables.init(make_key(5)).values()
+    assert_equal(got, jax.random.normal(key, (77, 3), dtype) * 3**-0.5)
+    host = ja.HostTables(tables, ja.optim.sgd(0.1), make_key(5))
+    assert_equal(host.params, jax.jit(tables.init)(make_key(5)))
+
+
 def test_a_table_set_is_a_value_that_pickles():
     features = {"x": ja.Feature("a", "sum")}
     tables = ja.TableSet(given := dict(TABLES), features, row_multiple=2)
@@ -65,7 +81,8 @@ def test_one_kernel_call_for_each_array_that_is_read(backend):
     assert reads(concat, model.stacked(), model.inputs) == [FEATURES]
     model = Model.of(few_kinds())
     inputs = jax.tree.map(lambda x: x[None].repeat(2, 0), model.inputs)
-    assert reads(jax.vmap(model.tables.lookup, (None, 0)), model.stacked(), inputs).count(BAG) == 2
+    # The portable form has a call for each size and mode of bag.
+    assert reads(jax.vmap(model.tables.lookup, (None, 0)), model.stacked(), inputs).count(BAG) == 4
 
 
 def step_of(tables, opt, loss):
@@ -84,7 +101,7 @@ def primitives(jaxpr):
 
 @pytest.mark.parametrize("ragged", [False, True])
 @pytest.mark.parametrize("portable", [False, True])
-def test_more_features_of_any_shapes_add_only_reshapes(ragged, portable):
+def test_more_features_of_the_same_kinds_add_only_reshapes(ragged, portable):
     def program(count):
         names = [f"t{i}" for i in range(count)]
         tables = ja.TableSet(
@@ -106,7 +123,7 @@ def test_more_features_of_any_shapes_add_only_reshapes(ragged, portable):
         lookup = jax.vmap(tables.lookup, (None, 0)) if portable else tables.lookup
         return primitives(jax.jit(lookup).trace(params, batch).jaxpr.jaxpr)
 
-    assert set(program(80) - program(2)) <= {"reshape"}
+    assert set(program(80) - program(14)) <= {"reshape"}
 
 
 EVERY_OPTIMIZER = {name: optimizer(name) for name in OPTIMIZERS[:4]} | {

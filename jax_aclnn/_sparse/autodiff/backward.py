@@ -18,6 +18,7 @@ from jax_aclnn._ops.bag_primitives import bag_backward_p
 from jax_aclnn._ops.edge_primitives import edge_reduce_p
 from jax_aclnn._ops.embedding_primitives import index_add_p
 from jax_aclnn._ops.feature_primitives import features_backward_p
+from jax_aclnn._ops.terms import Terms, for_dtype, summed_over_devices
 from jax_aclnn._sparse.autodiff.control_flow import Values, ValueWalk
 from jax_aclnn._sparse.autodiff.lookups import (
     added_to,
@@ -27,7 +28,6 @@ from jax_aclnn._sparse.autodiff.lookups import (
     transposes_a_lookup,
 )
 from jax_aclnn._sparse.autodiff.values import Part, Value
-from jax_aclnn._sparse.terms import Terms, for_dtype, summed_over_devices
 from jax_aclnn._walk import jaxprs
 from jax_aclnn._walk.jaxprs import type_of_operand, type_of_result
 

@@ -17,7 +17,7 @@ from jax.extend.core import JaxprEqn
 from jax_aclnn._core.arrays import replicated
 from jax_aclnn._core.bounds import is_error, skipping
 from jax_aclnn._core.dtypes import FLOATS
-from jax_aclnn._ops.bag_primitives import BAD_ID, bag_p, membership
+from jax_aclnn._ops.bag_primitives import bag_p, membership
 from jax_aclnn._ops.embedding_primitives import embedding_p, take_p
 from jax_aclnn._ops.feature_primitives import pool_features_p
 from jax_aclnn._ops.indexed import Read
@@ -111,6 +111,6 @@ def _look_up(eqn: JaxprEqn, table: Cast, arrays: list[Array]) -> Array:
     # Padding names a spare row. A bad id stays out of range, for a back end that marks it.
     positions = jnp.where(bags.counted, jnp.arange(count).reshape(x.ids.shape), count)
     is_bad = bags.bad & is_error(x.ids, x.table.shape[0], "pad")
-    ids = jnp.where(is_bad, BAD_ID, skipping(positions, bags.bad))
+    ids = jnp.where(is_bad, -2, skipping(positions, bags.bad))
     x = x.but(table=jnp.pad(small, [(0, 1), (0, 0)][: small.ndim]), ids=ids)
     return bag_p(x, p.but(padding=count))

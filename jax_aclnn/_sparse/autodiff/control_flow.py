@@ -15,8 +15,8 @@ from jax.extend.core import JaxprEqn
 
 from jax_aclnn._core.arrays import zeros_like
 from jax_aclnn._core.workarounds import checkpoint_of
+from jax_aclnn._ops.terms import Terms, joined, unstacked
 from jax_aclnn._sparse.autodiff.values import Part, Value
-from jax_aclnn._sparse.terms import Terms, joined, unstacked
 from jax_aclnn._walk import jaxprs, walk
 from jax_aclnn._walk.jaxprs import Program, type_of_result
 

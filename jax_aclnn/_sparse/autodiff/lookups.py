@@ -17,9 +17,9 @@ from jax_aclnn._ops.edge_primitives import EdgeParams, Edges, edge_reduce_p
 from jax_aclnn._ops.embedding_primitives import RowParams, index_add_p
 from jax_aclnn._ops.feature_primitives import features_backward_p
 from jax_aclnn._ops.indexed import Write, for_gradient
+from jax_aclnn._ops.terms import Terms, as_rows
 from jax_aclnn._sparse.autodiff.values import Value
 from jax_aclnn._sparse.structure import Layout
-from jax_aclnn._sparse.terms import Terms, as_rows
 from jax_aclnn._walk.jaxprs import type_of_result
 
 
@@ -73,8 +73,8 @@ def added_to(eqn: JaxprEqn, operands: list[Value], total: Array | None) -> Array
         if op is edge_reduce_p:
             return op(x.but(start=total), p)[0].astype(table.dtype)
         if op is features_backward_p:
-            (own,) = op(x.but(tables=(zeros_like(table),)), p)
-            return own if total is None else total + own
+            start = zeros_like(table) if total is None else total
+            return op(x.but(tables=(start,)), p.but(from_zeros=total is None))[0]
         start, p = for_gradient(table, total, p)
         return op(x.but(table=start), p)
 
@@ -82,10 +82,9 @@ def added_to(eqn: JaxprEqn, operands: list[Value], total: Array | None) -> Array
 def terms_of_lookup(eqn: JaxprEqn, operands: list[Value]) -> Terms:
     """What the transpose of a lookup would add into zeros, with its ids checked."""
     (op, x, p), table = _read(eqn, operands), type_of_result(eqn)
-    if op is features_backward_p:
-        named = features_backward_p.terms(x, p)
-        return Terms(**named | {"rows": as_rows(named["rows"], table.shape[1:])})
     with mesh_in_context(table.sharding.mesh):
+        if op is features_backward_p:
+            return features_backward_p.terms(x, p)
         terms, layout = _TERMS[op](table, x, p), Layout.of(table)
         return Terms(
             layout.padded(terms.ids).ravel(),

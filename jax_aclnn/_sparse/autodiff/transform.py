@@ -15,12 +15,12 @@ from jax_aclnn._backends import current_backend
 from jax_aclnn._core.arrays import mesh_in_context, resharded, spec_of
 from jax_aclnn._core.dtypes import FLOATS, INEXACT, VALUES
 from jax_aclnn._core.workarounds import order_after
+from jax_aclnn._ops.terms import Terms, unreshaped
 from jax_aclnn._sparse.autodiff.backward import walk_backward
 from jax_aclnn._sparse.autodiff.casts import casting_rows
 from jax_aclnn._sparse.autodiff.values import Value
 from jax_aclnn._sparse.row_grad import from_terms
 from jax_aclnn._sparse.structure import Layout
-from jax_aclnn._sparse.terms import Terms, unreshaped
 from jax_aclnn._tables.reading import is_array_of_a_set
 from jax_aclnn._walk.jaxprs import place_of
 
@@ -131,8 +131,8 @@ def _differentiate(request: _Request, args: Any, kwargs: Any) -> tuple[Any, Any,
     grads = jax.tree.unflatten(
         jax.tree.structure(moving),
         [
-            from_terms(Layout.of(table), table.dtype, x) if isinstance(x, Terms) else x
-            for x, table in zip(found, program.out_avals, strict=True)
+            from_terms(Layout.of(table), table.dtype, x, leaf) if isinstance(x, Terms) else x
+            for x, table, leaf in zip(found, program.out_avals, leaves, strict=True)
         ],
     )
     several = isinstance(argnums, Sequence)

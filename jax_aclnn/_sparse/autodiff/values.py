@@ -11,7 +11,7 @@ from jax import Array
 from jax.extend.core import JaxprEqn
 
 from jax_aclnn._core.arrays import zeros_like
-from jax_aclnn._sparse.terms import Terms, add_terms, joined
+from jax_aclnn._ops.terms import Terms, add_terms, joined
 from jax_aclnn._walk.jaxprs import later
 
 

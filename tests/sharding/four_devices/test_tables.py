@@ -1,4 +1,4 @@
-"""A `TableSet` and a quantized table, sharded by rows."""
+"""A `TableSet` and a quantized table, on meshes."""
 
 import functools
 
@@ -19,7 +19,7 @@ from helpers import (
     random_values,
     refused,
 )
-from sharding.four_devices.meshes import each_kind, exchanges, line, put
+from sharding.four_devices.meshes import each_kind, exchanges, kernels, line, put, square
 from tables.model import Model, by_kind, every_kind, packed, weighed, with_weights
 from tables.resuming import check_resuming
 
@@ -58,6 +58,124 @@ def test_a_step_of_a_table_set_exchanges_no_table(kind, other):
     assert max(size for _, size in exchanges(compiled)) < 1024
     if kind == "explicit":  # On an automatic mesh, an `aux` that reads a table makes XLA copy it.
         assert compiled.memory_analysis().temp_size_in_bytes < 1024 * 4 * 4
+
+
+def one_device():
+    return jax.make_mesh((1,), ("x",), devices=jax.devices()[:1])
+
+
+LAYOUTS = {
+    "one device": (one_device, P("x"), P("x")),
+    "replicated": (line, P(), P("x")),
+    "rows": (line, P("x"), P("x")),
+    "columns": (line, P(None, "x"), P("x")),
+    "both": (lambda: square("explicit"), P("x", "y"), P(("x", "y"))),
+}
+LISTS = [[n % 4, 3, -1][: n % 4] for n in range(8)]
+
+
+def mixed_features(rng):
+    """By rows, the tables "b" and "c" lie across several shards."""
+    tables = {"a": ja.Table(3, 4), "b": ja.Table(4, 4), "c": ja.Table(9, 4)}
+    weights = [[1.0 + i for i in range(len(bag))] for bag in LISTS]
+    features = {
+        "weighted": ("b", "sqrtn", ja.Ragged.from_lists(LISTS, weights=weights, shards=4)),
+        "mean": ("c", "mean", i32(rng.integers(-1, 9, (8, 3)))),
+        "half": ("half", "mean", i32(rng.integers(0, 8, (8, 5)))),
+        "rows": ("a", None, i32(rng.integers(0, 3, (8, 3)))),
+    }
+    return Model.of(features, tables | {"half": ja.Table(8, 4, "bfloat16")})
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_shard_runs_the_kernels_of_one_device(backend, rng, layout):
+    make_mesh, of_tables, of_batch = LAYOUTS[layout]
+    mesh, model, opt = make_mesh(), mixed_features(rng), ja.optim.adagrad(0.5)
+
+    def loss(params, batch):
+        read = functools.partial(model.tables.concat, params, batch, out_of_range="pad")
+        pooled = model.tables.lookup(params, batch, out_of_range="pad")
+        results = pooled, read(["mean", "weighted"]), read(["half", "mean"])
+        return sum(x.astype("float32").sum() for x in jax.tree.leaves(results)), results
+
+    def step(params, batch):
+        grads, results = ja.sparse.grad(loss, has_aux=True)(params, batch)
+        dense, _ = jax.grad(loss, has_aux=True)(params, batch)
+        updates, state = opt.update(grads, opt.init(params))
+        return ja.optim.apply_updates(params, updates), state, dense, results
+
+    args = put(mesh, model.stacked(), of_tables), put(mesh, model.inputs, of_batch)
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(step).lower(*args).compile()
+    assert_close(result := compiled(*args), jax.jit(step)(model.stacked(), model.inputs))
+    for x in jax.tree.leaves(result[-1]):
+        assert x.sharding.is_equivalent_to(jax.NamedSharding(mesh, of_batch), x.ndim)
+    if Promise.KERNELS in PROMISES[backend]:
+        assert {"pool_features", "feature_terms", "sparse_step"} <= kernels(compiled)
+    if Promise.RAISES in PROMISES[backend]:
+        model.inputs["mean"][7, 2] = 9
+        with refused("TableSet", r"9 at position \(7, 2\) of .*'mean'", error=RUN_TIME_ERRORS):
+            jax.block_until_ready(compiled(args[0], put(mesh, model.inputs, of_batch)))
+
+
+@pytest.mark.parametrize("layout", ["rows", "columns", "both"])
+def test_a_step_on_one_lookup_divides_its_tables_among_the_shards(rng, layout):
+    make_mesh, of_tables, of_batch = LAYOUTS[layout]
+    mesh, model, opt = make_mesh(), mixed_features(rng), ja.optim.rowwise_adagrad(0.5)
+
+    @jax.jit
+    def step(params, batch):
+        def loss(params):
+            pooled = model.tables.select("mean", "weighted").lookup(
+                params, batch, out_of_range="pad"
+            )
+            return (pooled["mean"] * pooled["weighted"]).sum()
+
+        updates, _ = opt.update(ja.sparse.grad(loss)(params), opt.init(params), params)
+        return ja.optim.apply_updates(params, updates)
+
+    batch = {name: model.inputs[name] for name in ("mean", "weighted")}
+    args = put(mesh, model.stacked(), of_tables), put(mesh, batch, of_batch)
+    assert_close(step(*args), step(model.stacked(), batch))
+
+
+def test_transforms_of_a_sharded_lookup(rng):
+    mesh, model = line(), mixed_features(rng)
+
+    @jax.jit
+    def run(params, batch):
+        def loss(params, weights):
+            pooled = model.tables.lookup(params, with_weights(batch, weights), out_of_range="pad")
+            return sum((x.astype("float32") ** 2).sum() for x in pooled.values())
+
+        weights = {"weighted": batch["weighted"].weights}
+        mapped = jax.vmap(loss, (None, 0))(params, jax.tree.map(lambda x: x[None], weights))
+        return mapped, jax.grad(loss, 1)(params, weights)
+
+    args = model.stacked(), model.inputs
+    assert_close(run(*put(mesh, args, P("x"))), run(*args))
+
+
+def test_the_kernel_runs_under_shard_map(rng):
+    mesh, model = line(), mixed_features(rng)
+
+    def loss(params, batch):
+        return model.tables.concat(params, batch, ["mean", "weighted"], out_of_range="pad").sum()
+
+    def step(loss, params, batch):
+        value, grads = ja.sparse.value_and_grad(loss)(params, batch)
+        return value, ja.optim.apply_updates(params, grads)
+
+    total = jax.shard_map(
+        lambda *args: jax.lax.psum(loss(*args), "x"),
+        mesh=mesh,
+        in_specs=(P(), P("x")),
+        out_specs=P(),
+    )
+    args = put(mesh, model.stacked()), put(mesh, model.inputs, P("x"))
+    compiled = jax.jit(step, static_argnums=0).lower(total, *args).compile()
+    assert_close(compiled(*args), step(loss, model.stacked(), model.inputs))
+    assert "pool_features" in kernels(compiled)
 
 
 def test_sharded_parameters_unpack_and_pack():

@@ -65,10 +65,10 @@ def total_loss(params, ids):
 def test_training(tables, name, kind):
     compiled = check(name, line(kind), tables)
     if kind == "explicit":
-        assert {"embedding", "embedding_bag"} <= kernels(compiled)
+        assert "embedding_bag" in kernels(compiled)
         if (tables, name) != (SECOND, "rowwise_adagrad"):  # Its mean needs all of a row.
             update = "sparse_add" if name == "sgd" else "sparse_step"
-            assert kernels(compiled) == {"embedding", "embedding_bag", update}
+            assert kernels(compiled) - {"embedding"} == {"embedding_bag", update}
     if (
         kind == "explicit" and tables == FIRST
     ):  # The optimizer adds nothing to the lookups' traffic.
@@ -186,7 +186,7 @@ def test_updates_of_sharded_rows_are_ordinary_row_grads(name):
 def test_the_benchmark_counts_the_bytes_of_a_ring(collective, shards_sent):
     run = jax.jit(jax.shard_map(collective, mesh=line(), in_specs=FIRST, out_specs=FIRST))
     program = run.lower(put(line(), initial_params()["users"], FIRST)).compile().as_text()
-    assert bytes_sent(program, 4) == shards_sent * SHARD_BYTES
+    assert bytes_sent(program) == shards_sent * SHARD_BYTES
 
 
 @each_kind

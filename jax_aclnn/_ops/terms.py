@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_aclnn._backends import current_backend
+from jax_aclnn._core import shortcuts
 from jax_aclnn._core.arrays import (
     mesh_of,
     positions_along,
@@ -41,7 +42,6 @@ from jax_aclnn._core.workarounds import may_live_on, widen
 from jax_aclnn._ops.embedding_primitives import RowParams, embedding_p, index_add_p, index_copy_p
 from jax_aclnn._ops.indexed import Read, Write
 from jax_aclnn._ops.portable import first_positions, zero_unless
-from jax_aclnn._sparse import shortcuts
 
 
 @jax.tree_util.register_dataclass
@@ -99,7 +99,7 @@ def as_rows(cotangent: Array, row_shape: tuple[int, ...]) -> Array:
     leading = cotangent.shape[: cotangent.ndim - len(row_shape)]
     is_joined = cotangent.shape[len(leading) :] != row_shape  # Several rows lie side by side.
     rows = cotangent.reshape(-1 if is_joined else math.prod(leading), *row_shape)
-    if rows.shape != cotangent.shape and mesh_of([rows]).empty:
+    if rows.shape != cotangent.shape and mesh_of([rows]).size <= 1:
         shortcuts.remember(rows, _Reshaped(cotangent))
     return rows
 
@@ -215,6 +215,15 @@ def term_labels(x: Terms, p: TermParams) -> dict[str, Labels]:
     }
 
 
+def on_own_rows(plan: Plan, x: T, rows: int) -> T:
+    """The terms for this device's part of a table, which has `rows` rows."""
+    if x.tables is not None and plan.axes_of(INDEXED):
+        counts, firsts, sizes = x.tables.T
+        begins, ends = (plan.local_ids(at, rows).clip(0, rows) for at in (firsts, firsts + sizes))
+        x = x.but(tables=jnp.stack([counts, begins, ends - begins], 1))
+    return x.but(ids=plan.local_ids(x.ids, rows))
+
+
 def row_for_each_id(name: str, x: Terms, p: TermParams, dtype: np.dtype) -> Result:
     shape = (*x.ids.shape, *x.rows.shape[p.axis + 1 :])
     return Result(name, shape, dtype, term_labels(x, p)["rows"])
@@ -254,9 +263,9 @@ class OnTerms(Primitive[T, P]):
         lists = {name: x.by_name()[name] for name in _LISTS}
         whole = jax.tree.map(lambda each: site.whole_along(each, p.axis), lists)
         p = p.but(lasting=tuple(name for name, value in site.values.items() if may_live_on(value)))
-        if site.backend.name != "cpu" or site.explicit_axes:
+        if site.backend.name != "cpu":
             p = p.but(made_as=())
-        return super().lower(site, x.but(**whole, tables=x.tables if site.one_device else None), p)
+        return super().lower(site, x.but(**whole), p)
 
 
 class Merge(OnTerms[Terms, TermParams]):
@@ -306,7 +315,7 @@ class SparseAdd(OnTerms[OnTable, TermParams]):
 
     def on_shard(self, plan: Plan, run: Dispatch, x: OnTable, p: TermParams) -> Array:
         rows = x.table.shape[p.axis]
-        return run(self, x.but(ids=plan.local_ids(x.ids, rows)), p.but(bound=rows))
+        return run(self, on_own_rows(plan, x, rows), p.but(bound=rows))
 
 
 merge_p, sparse_add_p = Merge(), SparseAdd()
