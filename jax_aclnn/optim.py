@@ -90,6 +90,10 @@ def adagrad(
     """Adagrad, as `torch.optim.Adagrad`: the step is `-rate * g / (sqrt(sum of g**2) + eps)`.
 
     `optax.adagrad` starts its sums at 0.1, so on small gradients its first steps are far smaller.
+
+    >>> optimizer, grads = ja.optim.adagrad(0.5), jnp.array([[1.0, -7.0]])
+    >>> print(optimizer.update(grads, optimizer.init(grads))[0].round(2))
+    [[-0.5  0.5]]
     """
     return _adagrad(rules.ADAGRAD, learning_rate, initial_accumulator_value, eps, weight_decay)
 
@@ -104,6 +108,10 @@ def rowwise_adagrad(
     """Adagrad with one sum for each row, of the mean of `g**2`: FBGEMM's exact row-wise Adagrad.
 
     For a scalar or a 1-D parameter, it is the same as `adagrad`.
+
+    >>> optimizer, grads = ja.optim.rowwise_adagrad(0.5), jnp.array([[1.0, -7.0]])
+    >>> print(optimizer.update(grads, optimizer.init(grads))[0].round(2))
+    [[-0.1  0.7]]
     """
     initial = 0.0 if initial_accumulator_value is None else initial_accumulator_value
     return _adagrad(rules.ROWWISE_ADAGRAD, learning_rate, initial, eps, weight_decay)
@@ -136,6 +144,10 @@ def lazy_adam(
 
     The moments of other rows do not decay, and all rows share one count for the bias correction.
     On a dense gradient it is `torch.optim.AdamW` and `optax.adamw`.
+
+    >>> optimizer, grads = ja.optim.lazy_adam(0.5), jnp.array([[1.0, -7.0]])
+    >>> print(optimizer.update(grads, optimizer.init(grads))[0].round(2))
+    [[-0.5  0.5]]
     """
     return _adam("lazy_adam", rules.ADAM, learning_rate, b1, b2, eps, weight_decay)
 
@@ -151,6 +163,10 @@ def rowwise_adam(
     """`lazy_adam` with one second moment for each row, of the mean of `g**2`.
 
     Its state is about half as large. For a scalar or a 1-D parameter, it is `lazy_adam`.
+
+    >>> optimizer, grads = ja.optim.rowwise_adam(0.5), jnp.array([[1.0, -7.0]])
+    >>> print(optimizer.update(grads, optimizer.init(grads))[0].round(2))
+    [[-0.1  0.7]]
     """
     return _adam("rowwise_adam", rules.ROWWISE_ADAM, learning_rate, b1, b2, eps, weight_decay)
 
@@ -220,6 +236,9 @@ def clip_by_global_norm(max_norm: Scalar) -> Transformation:
     """Scales all the gradients so that their joint norm is at most `max_norm`.
 
     It is `optax.clip_by_global_norm`, with the norm of `ja.sparse.global_norm`.
+
+    >>> ja.optim.clip_by_global_norm(1.0).update(jnp.array([0.0, 4.0]), ())[0].tolist()
+    [0.0, 1.0]
     """
     op = "clip_by_global_norm"
     max_norm = settings.checked(op, "max_norm", max_norm)

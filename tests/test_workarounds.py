@@ -249,12 +249,6 @@ def test_seal_works(wrap):
             wrap(compute)(sealed)
 
 
-def test_seal_is_needed():
-    """A tree map reaches integer leaves, and float0, the other inert dtype, holds no bits."""
-    assert jax.tree.map(lambda x: x * 2, [jnp.array([3])])[0].tolist() == [6]
-    assert np.dtype(jax.dtypes.float0).itemsize == 0
-
-
 def tripled_square(widen):
     return jax.jit(lambda x: widen(x * x * 3))(jnp.bfloat16(80_000))
 

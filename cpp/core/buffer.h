@@ -20,7 +20,7 @@ struct IndexError : std::invalid_argument {
 };
 
 struct Buffer {
-  char* data;  // On the back end's own device.
+  char* data;  // It lies on the back end's own device.
   Dtype dtype;
   const int64_t* dims;
   int64_t rank;

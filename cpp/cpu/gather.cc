@@ -74,7 +74,7 @@ class Walk {
   struct Options {
     int64_t slices = 1;  // Of each tile, along the indexed axis.
     int64_t staging_bytes = 0;
-    const char* initial = nullptr;  // As in ElementBox.
+    const char* initial = nullptr;  // ElementBox explains it.
     bool stream = false, pads = false;
     Reduction reduction = Reduction::kSum;
   };

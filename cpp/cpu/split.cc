@@ -20,7 +20,7 @@ void CopyPieces(const Workers& workers, const SplitArgs& op, bool into_pieces) {
   const Buffer& whole = op.whole;
   if (whole.size() == 0) return;
   const int64_t rows = whole.Count(0, op.axis), row_bytes = whole.bytes() / rows;
-  std::vector<int64_t> ends;  // Of each piece within a row.
+  std::vector<int64_t> ends;  // Each piece ends here within a row.
   for (const Buffer& piece : op.pieces) {
     ends.push_back((ends.empty() ? 0 : ends.back()) + piece.bytes() / rows);
     if (into_pieces) PrepareResult(piece);

@@ -62,7 +62,7 @@ class TopKSearch {
   static int32_t* Integers(const Buffer& buffer) { return reinterpret_cast<int32_t*>(buffer.data); }
   static float* Floats(const Buffer& buffer) { return reinterpret_cast<float*>(buffer.data); }
 
-  // In the layout that RowScores describes.
+  // It has the layout that RowScores describes.
   Scratch<float> Packed(int64_t first, int64_t count) const {
     const int64_t width = op_.width, size = PaddedWidth(count) * PaddedWidth(width);
     Scratch<float> packed(size);

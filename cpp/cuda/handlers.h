@@ -16,7 +16,7 @@ void Launch(const DeviceCall& call);
 // one for each alignment, because a slice that XLA has fused into the call gets its address later.
 void Load(const DeviceCall& call);
 
-// As host/report.h says. It waits for the stream.
+// It waits for the stream, and then raises as host/report.h says.
 void Report(const DeviceCall& call);
 
 }  // namespace jax_aclnn::cuda

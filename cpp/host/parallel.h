@@ -24,7 +24,7 @@ class Workers {
   ~Workers() = default;
 };
 
-// For work inside a loop that is parallel already.
+// This runs work inside a loop that is parallel already.
 const Workers& CallingThread();
 
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }

@@ -51,7 +51,7 @@ class Membership:
         return function
 
     def reduce(self, kind: str, values: Array, neutral: Any) -> Array:
-        """From values for each id to values for each bag. An empty bag is at least as neutral."""
+        """Reduces values for each id to each bag. An empty bag gives `neutral`, or an infinity."""
         if self._bags is None:
             return getattr(values, kind)(self._axis, initial=neutral)
         segments = _SEGMENT_REDUCTIONS[kind]

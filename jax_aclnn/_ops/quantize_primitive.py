@@ -16,7 +16,7 @@ from jax_aclnn._core.primitive import Batch, Operands, Params, Primitive, Tangen
 # By the bits of a code: the dtype of the scale and of the bias.
 FACTORS: dict[int, np.dtype] = {8: np.dtype("<f4"), 4: np.dtype("<f2")}
 
-_SIGN, _HIDDEN_BIT = np.uint32(1 << 31), np.uint32(1 << 23)  # Of a float32.
+_SIGN, _HIDDEN_BIT = np.uint32(1 << 31), np.uint32(1 << 23)  # These are bits of a float32.
 
 
 class Fault(enum.IntEnum):

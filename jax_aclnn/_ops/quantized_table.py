@@ -51,6 +51,9 @@ class QuantizedTable:
 
     `embedding`, `embedding_bag` and `TableSet.lookup` take it in place of an array, and return
     float32. It has no gradient.
+
+    >>> ja.QuantizedTable.from_packed(ja.quantize([[0.0, 15.0]], 4).data, 4).dequantize().tolist()
+    [[0.0, 15.0]]
     """
 
     data: Array  # Each row of the table is one row of uint8 here.

@@ -49,6 +49,10 @@ def apply_updates(params: Any, updates: Any, *, key: Array | None = None) -> Any
         updates: A tree like it, of arrays, `RowGrad`s or None.
         key: A random key. With it, half types are rounded up or down at random, so that updates too
             small to change a value still add up. Pass a new key for each step.
+
+    >>> update = ja.sparse.RowGrad.from_rows([1], [0.5], (2,))
+    >>> ja.optim.apply_updates(jnp.ones(2), update).tolist()
+    [1.0, 1.5]
     """
     leaves, structure = jax.tree.flatten(params, lambda x: x is None)
     pairs = enumerate(zip(leaves, structure.flatten_up_to(updates), strict=True))  # type: ignore[attr-defined]

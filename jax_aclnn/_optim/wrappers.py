@@ -144,6 +144,10 @@ def apply_if_finite(optimizer: Any, max_consecutive_errors: int) -> Any:
 
     A step whose gradients are not all finite changes nothing, and copies no table. After
     `max_consecutive_errors` such steps in a row, the next ones are taken anyway.
+
+    >>> optimizer, grads = ja.optim.apply_if_finite(ja.optim.sgd(1.0), 3), jnp.array([1, jnp.nan])
+    >>> optimizer.update(grads, optimizer.init(grads))[0].tolist()
+    [0.0, 0.0]
     """
     import optax
 

@@ -83,12 +83,22 @@ def _sum_of_stack(weights: Array | None, stack: RowGrad) -> RowGrad:
 
 
 def psum(tree: Any, axis_name: Hashable) -> Any:
-    """`jax.lax.psum`. For a `RowGrad`, the devices exchange ids and rows."""
+    """`jax.lax.psum`. For a `RowGrad`, the devices exchange ids and rows.
+
+    >>> own = lambda x: ja.sparse.psum(ja.sparse.RowGrad.from_rows(1, x, (2,)), "devices")
+    >>> jax.vmap(own, axis_name="devices")(jnp.array([1.0, 3.0]))[0].to_dense().tolist()
+    [0.0, 4.0]
+    """
     return _map(functools.partial(_psum, axis_name), lambda x: lax.psum(x, axis_name), tree)
 
 
 def pmean(tree: Any, axis_name: Hashable) -> Any:
-    """`jax.lax.pmean`. For a `RowGrad`, the devices exchange ids and rows."""
+    """`jax.lax.pmean`. For a `RowGrad`, the devices exchange ids and rows.
+
+    >>> own = lambda x: ja.sparse.pmean(ja.sparse.RowGrad.from_rows(1, x, (2,)), "devices")
+    >>> jax.vmap(own, axis_name="devices")(jnp.array([1.0, 3.0]))[0].to_dense().tolist()
+    [0.0, 2.0]
+    """
     size = lax.axis_size(axis_name)
     return _map(lambda x: _psum(axis_name, x) / size, lambda x: lax.pmean(x, axis_name), tree)
 
@@ -122,7 +132,11 @@ def global_norm(tree: Any) -> Array:
 
 
 def all_finite(tree: Any) -> Array:
-    """Whether every leaf is finite. For a `RowGrad`, that is after its repeated ids are merged."""
+    """Whether every leaf is finite. For a `RowGrad`, that is after its repeated ids are merged.
+
+    >>> bool(ja.sparse.all_finite(ja.sparse.RowGrad.from_rows([1, 1], [3e38, 3e38], (2,))))
+    False
+    """
     finite = (jnp.isfinite(x).all() for x in _arrays_in(tree))
     return functools.reduce(jnp.logical_and, finite, jnp.array(True))
 

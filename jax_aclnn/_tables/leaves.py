@@ -44,7 +44,7 @@ class Leaves:
         self.all = [_leaf(path, value, stacks) for path, value in jax.tree.leaves_with_path(tree)]
         self.is_partitioned = any(leaf.labels for leaf in self.all)
         self.with_rows: dict[str, dict[Path, Leaf]] = {}  # By the array's kind, and then by role.
-        self.others: dict[Path, list[Leaf]] = {}  # By role.
+        self.others: dict[Path, list[Leaf]] = {}  # Their keys are roles.
         for leaf in self.all:
             if leaf.stack and leaf.has_rows:
                 self.with_rows.setdefault(kind_of(leaf.stack.spec), {})[leaf.role] = leaf

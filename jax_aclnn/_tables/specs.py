@@ -22,6 +22,9 @@ class Table:
     """The shape and the float dtype of one table of a `TableSet`.
 
     Tables of different groups lie in different arrays, so each group can have its own optimizer.
+
+    >>> ja.Table(1000, 16, "bfloat16", group="users").width
+    16
     """
 
     rows: int
@@ -63,6 +66,11 @@ class Feature:
     `"mean"` divides their sum by the sum of their weights, and `"sqrtn"` by the root of the sum of
     the weights' squares. Weights default to 1, and a zero divisor gives 0. None pools nothing.
     `out_of_range` overrides that of the call, for this feature.
+
+    >>> feature = ja.Feature("t", "sum", out_of_range="pad")
+    >>> tables = ja.TableSet({"t": ja.Table(2, 1)}, {"f": feature})
+    >>> tables.lookup(tables.pack({"t": [[1], [2]]}), {"f": [[1, 1, -1]]})["f"].tolist()
+    [[4.0]]
     """
 
     table: str
@@ -88,6 +96,9 @@ class Ragged:
 
     A batch in `n` shards has ids of `(n, size)` and offsets of `(n, batch / n + 1)`, which count
     within their own shard.
+
+    >>> ja.Ragged.from_lists([[5], [], [7, 9]]).offsets.tolist()
+    [0, 1, 1, 3]
     """
 
     ids: ArrayInput

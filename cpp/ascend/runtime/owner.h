@@ -31,7 +31,7 @@ class Owner {
     return handle;
   }
 
-  // For handles that CANN has taken over.
+  // Call this once CANN has taken the handle over.
   void Disown() { releases_.clear(); }
 
   // Releases every handle once, the newest first, and then throws the first failure.

@@ -11,7 +11,7 @@ struct Element {
   char bytes[kBytes];
 };
 
-// For work that only moves elements.
+// This serves work that only moves elements.
 template <typename Body>
 INLINE auto WithElement(Dtype dtype, const Body& body) {
   const int64_t size = SizeOf(dtype);

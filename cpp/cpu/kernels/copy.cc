@@ -71,7 +71,7 @@ bool TakeEach(const RowTake job, const Id* ids, const Copy copy) {
 
 // The same for short rows, with no branch for the processor to guess: padding copies zeros.
 template <typename Id, typename Copy>
-bool TakeEachPadded(const RowTake job, const Id* ids, const Copy copy) {
+INLINE bool TakeEachPadded(const RowTake job, const Id* ids, const Copy copy) {
   alignas(kCacheLineBytes) static constexpr char kZeros[RowPrefetcher::kMostBytes] = {};
   const uintptr_t zeros = reinterpret_cast<uintptr_t>(kZeros);
   for (int64_t k = 0; k < job.count; ++k) {
@@ -138,10 +138,17 @@ bool TakeShortRows(const RowTake job, const Id* ids) {
 
 // With a constant size, a row is a load and a store or two, and needs no multiplication.
 template <typename Id, int kBytes>
-[[gnu::noinline]] bool TakeNarrowRows(const RowTake job, const Id* ids, Constant<kBytes>) {
+[[gnu::noinline]] bool TakeNarrowRows(RowTake job, const Id* ids, Constant<kBytes>) {
   const RowPrefetcher prefetch(job.table, kBytes, kBytes);
   const int64_t ahead = prefetch.distance();
   const int64_t fetched = job.bound * kBytes > kCachedTableBytes ? job.count - ahead : 0;
+  if (job.pads) {
+    job.row_bytes = kBytes;
+    return TakeEachPadded(job, ids, [&](char* to, const char* from, int64_t k) INLINE_LAMBDA {
+      if (k < fetched) prefetch(ids[k + ahead]);
+      __builtin_memcpy(to, from, kBytes);
+    });
+  }
   bool all_valid = true;
   const auto take = [&](int64_t k) INLINE_LAMBDA {
     if (const int64_t id = ids[k]; __builtin_expect(InRange(id, job.bound), true)) {

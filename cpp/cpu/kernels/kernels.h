@@ -55,7 +55,7 @@ struct ElementBox {
   // `staging` it must be `table`.
   const char* initial;
   bool stream;        // The values of a gather.
-  bool pads = false;  // As in RowTake.
+  bool pads = false;  // RowTake explains it.
   Reduction reduction = Reduction::kSum;
 };
 
@@ -89,7 +89,7 @@ struct Terms {
 // For each i in order, reduces the term scales[positions[i]] * rows[sources[i]] into table[ids[i]].
 // All three are in range. A row has `heads` parts of `columns` each, and a scale for each part.
 struct RowPairs {
-  Dtype dtype;                            // Of `rows`. All else is widened.
+  Dtype dtype;                            // `rows` has it. All else is widened.
   Reduction reduction = Reduction::kSum;  // Or, for floats, a maximum or a minimum.
   char* table;
   const char* rows;
@@ -99,7 +99,7 @@ struct RowPairs {
   bool is_plain = false;  // There is one head, and sources[i] and positions[i] are i.
   bool fetches_table = false, fetches_rows = false;
   const char* scales = nullptr;  // 1 if null.
-  bool scales_rows = false;      // As in Terms.
+  bool scales_rows = false;      // Terms explains it.
   // For a maximum or a minimum, if not null: set for at least the rows of the table that get an
   // infinite term, and the count of the terms that tie for each cell.
   bool* is_named = nullptr;
@@ -220,9 +220,9 @@ struct BagRun {
   const Bag* bags;
   int64_t bag_count;
   char* pooled;              // A row for each of `bags`.
-  const char* weights;       // As in args/bag.h.
+  const char* weights;       // args/bag.h explains them.
   const int32_t* positions;  // A row for each of `bags`.
-  char* scratch;             // For one widened row.
+  char* scratch;             // It holds one widened row.
 };
 
 // Rows are scored in blocks of kScoredRows, and many queries are laid out in panels of kQueryPanel.
@@ -243,10 +243,10 @@ struct RowScores {
   int64_t query_count;
   bool in_panels;
   bool reads_codes;         // Of 8 bits: the queries are too few to pay for decoding the rows.
-  const float* thresholds;  // For whole panels. An offer may raise them.
+  const float* thresholds;  // They cover whole panels. An offer may raise them.
   void (*offer)(void* lists, int64_t query, int64_t row, float score);
   void* lists;
-  float* scratch;  // For a block of padded rows. It starts as zeros.
+  float* scratch;  // It holds a block of padded rows, and starts as zeros.
 };
 
 struct Kernels {

@@ -57,7 +57,7 @@ template <typename Cell, typename T, typename Columns>
                    });
 }
 
-// For terms with positions.
+// This adds terms that have positions.
 template <typename T>
 void AddPickedOf(const KeyedAdd job) {
   const T* const rows = reinterpret_cast<const T*>(job.terms.rows);

@@ -48,7 +48,7 @@ INLINE Lanes operator*(Lanes a, const Lanes& b) {
   return a;
 }
 
-// Of every lane of term(0) up to term(chunks).
+// Gives the sum of every lane of term(0) up to term(chunks).
 template <typename Term>
 INLINE float SumOfChunks(int64_t chunks, const Term& term) {
   Lanes sums = Splat(0);
@@ -61,7 +61,7 @@ INLINE float SumOfChunks(int64_t chunks, const Term& term) {
   return sum;
 }
 
-// For a maximum. The first NaN beats everything.
+// In a maximum, the first NaN beats everything.
 INLINE bool Beats(float challenger, float best) {
   return challenger > best || (challenger != challenger && best == best);
 }

@@ -88,8 +88,8 @@ def _apply(eqn: JaxprEqn, operands: Values) -> Values:
         cast = Cast(cast.parameter, (*cast.dtypes, type_of_result(eqn).dtype))
     elif cast and eqn.primitive.name in _MOVES and len(operands) == 1:
         cast = Cast(jaxprs.bind(eqn, [cast.parameter])[0], cast.dtypes)
-    elif not (cast and eqn.params.get("new_dtype") == type_of_operand(eqn).dtype):  # A weak type.
-        return results
+    elif not (cast and eqn.params.get("new_dtype") == type_of_operand(eqn).dtype):
+        return results  # Only a cast that just changes a weak type keeps the note.
     return [dataclasses.replace(results[0], cast=cast)]
 
 

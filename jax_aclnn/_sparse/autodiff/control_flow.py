@@ -149,7 +149,7 @@ def _cond(run: Run, eqn: JaxprEqn, operands: Values) -> Values:
     index, *others = _evaluated(operands)
     branches, outputs = eqn.params["branches"], range(len(eqn.outvars))
     known: dict[int, Value] = {}
-    types: dict[tuple[int, int], Terms] = {}  # By output and branch.
+    types: dict[tuple[int, int], Terms] = {}  # A key is an output and a branch.
 
     def terms_of(x: Value) -> Terms:
         return x.terms().but(tables=None)
