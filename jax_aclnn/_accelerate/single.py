@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import Literal
+from jax.core import ShapedArray
+from jax.extend.core import Literal, Var
 
 from jax_aclnn._accelerate.graph import Equation, Graph, Left, Step
 from jax_aclnn._accelerate.layout import Indexing, check_types, kernel_ids, row_params
@@ -24,6 +25,9 @@ def fill_of(eqn: Equation, indexing: Indexing) -> np.ndarray | None:
 
 
 def gather(eqn: Equation, graph: Graph) -> Step:
+    axes = eqn.params["dimension_numbers"]
+    if eqn.invars[0].aval.shape[1:] == (1,) and axes.collapsed_slice_dims == (0, 1):
+        return _only_column(eqn, graph)
     indexing = Indexing.of_gather(eqn)
     fill, bound = fill_of(eqn, indexing), indexing.table[indexing.axis]
 
@@ -47,6 +51,17 @@ def gather(eqn: Equation, graph: Graph) -> Step:
     if indexing.takes_rows:
         return Step("embedding", rows, eqn.invars)
     return Step("gather", elements, eqn.invars)
+
+
+def _only_column(eqn: Equation, graph: Graph) -> Step:
+    """`biases[ids, 0]` is `biases[ids][..., 0]`."""
+    kind, axes = eqn.outvars[0].aval, eqn.params["dimension_numbers"]
+    axes = axes._replace(offset_dims=(kind.ndim,), collapsed_slice_dims=(0,))
+    rows = Var(ShapedArray((*kind.shape, 1), kind.dtype))
+    whole = gather(
+        eqn.replace(outvars=[rows], params=eqn.params | {"dimension_numbers": axes}), graph
+    )
+    return whole._replace(compute=lambda *operands: whole.compute(*operands)[..., 0])
 
 
 def is_one_row(eqn: Equation) -> bool:

@@ -52,6 +52,7 @@ BAG, EDGES = ["embedding_bag"], ["aggregate", "part of the aggregate"]
 # Functions of a table, ids and weights. Those that are marked True also get ids out of range.
 CASES = {
     "index": (lambda t, i, w: t[i], ["embedding"], False),
+    "the only column": (lambda t, i, w: t[:, :1][i, 0], ["embedding"], False),
     "one row": (lambda t, i, w: t[i[0, 1]], ["embedding"], False),
     "take": (lambda t, i, w: take(t, i), ["embedding"], True),
     "clip": (lambda t, i, w: jnp.take(t, i, 0, mode="clip"), ["embedding"], True),
