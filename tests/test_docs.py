@@ -14,7 +14,7 @@ import jax_aclnn as ja
 from processes import finish, start
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 SOURCES = sorted(ROOT.glob("jax_aclnn/**/*.py"))
 LAYERS = {"nnx": "flax.nnx", "linen": "flax.linen", "equinox": "equinox"}
 
