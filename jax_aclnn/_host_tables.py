@@ -18,14 +18,14 @@ from jax_aclnn._core.arguments import ArrayInput, OutOfRange
 from jax_aclnn._core.dtypes import FLOATS
 from jax_aclnn._core.interrupts import uninterrupted
 from jax_aclnn._tables import initial
-from jax_aclnn._tables.table_set import Batch, TableSet, check_names
+from jax_aclnn._tables.table_set import FeatureIds, TableSet, check_names
 
 # The shards of an array, by where each starts.
 _Pieces = dict[tuple[int, ...], Array]
 
 
 class _Update(NamedTuple):
-    batch: Batch
+    batch: FeatureIds
     gradients: Mapping[str, _Pieces]
     key: Array | None
 
@@ -108,7 +108,7 @@ class HostTables:
         with self._current("HostTables.state"):
             return self._arrays[1]
 
-    def lookup(self, batch: Batch) -> dict[str, Array]:
+    def lookup(self, batch: FeatureIds) -> dict[str, Array]:
         """What `TableSet.lookup` gives after all the updates so far, on its way to `to`."""
         op = "HostTables.lookup"
         with self._on_host(op):
@@ -119,7 +119,11 @@ class HostTables:
         return {name: rows[name] for name in self._tables.features}
 
     def update(
-        self, batch: Batch, row_gradients: Mapping[str, ArrayInput], *, key: Array | None = None
+        self,
+        batch: FeatureIds,
+        row_gradients: Mapping[str, ArrayInput],
+        *,
+        key: Array | None = None,
     ) -> None:
         """One step of the optimizer, from the gradients of what `lookup(batch)` gave.
 
@@ -263,7 +267,7 @@ def _step(
     lookup: Any,
     optimizer: Any,
     arrays: Any,
-    batch: Batch,
+    batch: FeatureIds,
     gradients: Mapping[str, _Pieces],
     key: Array | None,
     steps: Array,

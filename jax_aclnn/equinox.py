@@ -15,7 +15,7 @@ from jax_aclnn._core.arguments import ArrayInput, OutOfRange
 from jax_aclnn._core.dtypes import widened
 from jax_aclnn._ops.embedding import embedding
 from jax_aclnn._ops.embedding_bag import Mode, embedding_bag
-from jax_aclnn._tables.table_set import Batch, TableSet
+from jax_aclnn._tables.table_set import FeatureIds, TableSet
 
 __all__ = ["EmbedTables", "Embedding", "EmbeddingBag"]
 
@@ -170,11 +170,11 @@ class EmbedTables(eqx.Module):
         self.tables = tables
         self.out_of_range = out_of_range
 
-    def __call__(self, features: Batch, *, key: Array | None = None) -> dict[str, Array]:
+    def __call__(self, features: FeatureIds, *, key: Array | None = None) -> dict[str, Array]:
         """As `TableSet.lookup`."""
         return self.tables.lookup(self.embeddings, features, out_of_range=self.out_of_range)
 
-    def concat(self, batch: Batch, features: Sequence[str]) -> Array:
+    def concat(self, batch: FeatureIds, features: Sequence[str]) -> Array:
         """As `TableSet.concat`."""
         return self.tables.concat(self.embeddings, batch, features, out_of_range=self.out_of_range)
 

@@ -16,7 +16,7 @@ from jax_aclnn._core.dtypes import widened
 from jax_aclnn._ops.embedding import embedding
 from jax_aclnn._ops.embedding_bag import Mode, embedding_bag
 from jax_aclnn._ops.quantized_table import register_with_flax
-from jax_aclnn._tables.table_set import Batch, TableSet
+from jax_aclnn._tables.table_set import FeatureIds, TableSet
 
 __all__ = ["Embed", "EmbedBag", "EmbedTables"]
 
@@ -169,11 +169,11 @@ class EmbedTables(nnx.Module):
         arrays = tables.init(rngs.params())
         self.embeddings = nnx.Dict({name: nnx.Param(x) for name, x in arrays.items()})
 
-    def __call__(self, features: Batch) -> dict[str, Array]:
+    def __call__(self, features: FeatureIds) -> dict[str, Array]:
         """As `TableSet.lookup`."""
         return self.tables.lookup(self._arrays(), features, out_of_range=self.out_of_range)
 
-    def concat(self, batch: Batch, features: Sequence[str]) -> Array:
+    def concat(self, batch: FeatureIds, features: Sequence[str]) -> Array:
         """As `TableSet.concat`."""
         return self.tables.concat(self._arrays(), batch, features, out_of_range=self.out_of_range)
 

@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.typing import DTypeLike
 
 HALVES = (np.dtype(jnp.bfloat16), np.dtype("float16"))
@@ -19,3 +20,12 @@ def widened(dtype: DTypeLike) -> np.dtype:
 def exceeds(size: int, dtype: DTypeLike) -> bool:
     """Whether an axis of `size` is too long to count in `dtype`. A symbolic size never is."""
     return isinstance(size, int) and size > jnp.iinfo(dtype).max
+
+
+def as_widened(x: Array) -> Array:
+    return x.astype(widened(x.dtype))
+
+
+def index_dtype(bound: int) -> np.dtype:
+    """The signed dtype that can count the rows of a table."""
+    return np.dtype("int64" if exceeds(bound, "int32") else "int32")

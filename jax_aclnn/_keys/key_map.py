@@ -20,7 +20,7 @@ from jax_aclnn._core.primitive import Params
 from jax_aclnn._keys.hashing import ALL_ONES, as_keys
 from jax_aclnn._keys.primitives import InsertParams, Keyed, find_keys_p, insert_keys_p
 
-State = dict[str, Array]
+MapState = dict[str, Array]
 
 _MOST_IDS = 2**31 - 2
 # The words of "counters" that hold each total, the low one first.
@@ -59,18 +59,18 @@ class KeyMap:
         object.__setattr__(self, "capacity", capacity)
         object.__setattr__(self, "admit", float(self.admit))
 
-    def init(self) -> State:
+    def init(self) -> MapState:
         """An empty map, as a dict of uint32 arrays on the CPU. Its layout is a stored format."""
         return _on_cpu("KeyMap.init", self._empty)
 
-    def find(self, state: State, keys: ArrayInput) -> Array:
+    def find(self, state: MapState, keys: ArrayInput) -> Array:
         """The int32 id of each key, or -1 if it is absent or missing, which `"pad"` skips."""
         op = "KeyMap.find"
         state = self._checked(op, state)
         x = Keyed(as_keys(op, keys), state["slots"], state["counters"])
         return find_keys_p(x, Params(op=op, backend=BACKENDS["cpu"]))[0]
 
-    def insert(self, state: State, keys: ArrayInput) -> tuple[Array, Array, State]:
+    def insert(self, state: MapState, keys: ArrayInput) -> tuple[Array, Array, MapState]:
         """Gives ids to new keys, in order of first appearance, and marks the others as used.
 
         Under `jit`, donate the state. It is then updated in place, and not copied.
@@ -87,11 +87,11 @@ class KeyMap:
         ids, fresh, *new = insert_keys_p(x, p)
         return ids, fresh, dict(zip(("slots", "counters", "keys", "stamps"), new, strict=True))
 
-    def keys(self, state: State) -> Array:
+    def keys(self, state: MapState) -> Array:
         """The key of each id, as `(capacity, 2)`. That of an unused id is missing."""
         return jnp.copy(self._checked("KeyMap.keys", state)["keys"])  # The state may be donated.
 
-    def stats(self, state: State) -> dict[str, Any]:
+    def stats(self, state: MapState) -> dict[str, Any]:
         """How many keys it holds (`"size"`), has `"evicted"`, and has `"refused"` for lack of room.
 
         They are Python integers. Under `jit` they are int32 scalars, which stop at `2**31 - 1`.
@@ -102,7 +102,7 @@ class KeyMap:
         host = np.asarray(counters, "<u4")
         return {name: int.from_bytes(host[words], "little") for name, words in _TOTALS.items()}
 
-    def migrate(self, state: State, old: "KeyMap") -> State:
+    def migrate(self, state: MapState, old: "KeyMap") -> MapState:
         """The state of `old` as a state of this map. Every key keeps its id and its age."""
         op = "KeyMap.migrate"
         if not isinstance(old, KeyMap):
@@ -111,13 +111,13 @@ class KeyMap:
             raise ValueError(f"{op}: a map cannot shrink from {old.capacity} to {self.capacity}")
         return _on_cpu(op, lambda state: self._refilled(op, state, old), old._as_dict(op, state))
 
-    def _empty(self) -> State:
+    def _empty(self) -> MapState:
         return {
             name: jnp.full(shape, ALL_ONES if len(shape) == 2 else 0, "uint32")
             for name, shape in self._shapes().items()
         }
 
-    def _refilled(self, op: str, state: State, old: "KeyMap") -> State:
+    def _refilled(self, op: str, state: MapState, old: "KeyMap") -> MapState:
         state = old._checked(op, state)
         # The ids in use are always the first ones, so inserting their keys in order restores them.
         ids, _, new = _refill(KeyMap(self.capacity), self._empty(), state["keys"])
@@ -142,7 +142,7 @@ class KeyMap:
             raise TypeError(f"{op}: state must be a dict of {names}, as `init` gives")
         return {name: state[name] for name in names}
 
-    def _checked(self, op: str, state: Any) -> State:
+    def _checked(self, op: str, state: Any) -> MapState:
         shapes = self._shapes()
         arrays = {k: arguments.as_array(op, k, x) for k, x in self._as_dict(op, state).items()}
         for name, x in arrays.items():
@@ -158,7 +158,7 @@ class KeyMap:
 _refill = jax.jit(KeyMap.insert, static_argnums=0, donate_argnums=1)
 
 
-def _on_cpu(op: str, make: Callable[..., State], *states: Any) -> State:
+def _on_cpu(op: str, make: Callable[..., MapState], *states: Any) -> MapState:
     """Only beside an accelerator is the result bound to the CPU, which keeps it off a mesh."""
     if (cpu := cpu_device(op)) == jax.local_devices()[0]:
         return make(*states)

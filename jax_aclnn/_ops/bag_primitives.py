@@ -30,7 +30,7 @@ from jax_aclnn._core.site import Site
 from jax_aclnn._core.workarounds import accumulate, shard_like
 from jax_aclnn._ops import indexed
 from jax_aclnn._ops.bag_membership import NO_POSITION, Membership
-from jax_aclnn._ops.embedding_primitives import RowParams, embedding_p, index_add_p
+from jax_aclnn._ops.embedding_primitives import embedding_p, for_rows, index_add_p
 from jax_aclnn._ops.indexed import Indexed, IndexParams, Read, Write
 from jax_aclnn._ops.quantized_table import decoded, width_of
 
@@ -71,9 +71,6 @@ class BagParams(IndexParams):
         own: dict[str, int | str] = {"mode": self.mode, "padding": padding}
         return super().attributes() | own | ({"bits": self.bits} if self.bits else {})
 
-    def for_rows(self) -> RowParams:
-        return RowParams(op=self.op, backend=self.backend, axis=self.axis, raises=False)
-
 
 B = TypeVar("B", bound=Bags)
 
@@ -99,7 +96,7 @@ def _labels(x: Bags, p: BagParams) -> dict[str, Labels]:
 
 def _rows(x: Bags, bags: Membership, p: BagParams) -> Array:
     """A widened row for each id."""
-    rows = embedding_p(Read(x.table, bags.ids), p.for_rows())
+    rows = embedding_p(Read(x.table, bags.ids), for_rows(p))
     return decoded(rows, p.bits) if p.bits else rows.astype(widened(rows.dtype))
 
 
@@ -282,7 +279,7 @@ class EmbeddingBagBackward(OnBags[PooledBags]):
         bags = membership(x, p)
         rows = bags.gradient_rows(p.mode, x.pooled, x.weights, x.positions)
         rows = rows.reshape(x.ids.shape + x.table.shape[p.axis + 1 :])
-        own = p.for_rows().but(from_zeros=p.from_zeros)
+        own = for_rows(p).but(from_zeros=p.from_zeros)
         return index_add_p(Write(x.table, bags.ids, rows), own)
 
     def jvp(self, x: PooledBags, dx: Tangents, p: BagParams) -> tuple[Array, Array | None]:
@@ -308,9 +305,6 @@ class EmbeddingBagBackward(OnBags[PooledBags]):
 
     def on_shard(self, plan: Plan, run: Dispatch, x: PooledBags, p: BagParams) -> Array:
         return super().on_shard(plan, run, *_for_row_shards(plan, x, p))
-
-    def lower(self, site: Site, x: PooledBags, p: BagParams) -> Array:
-        return super().lower(site, x, indexed.for_destination(site, p))
 
 
 class EmbeddingBagDots(OnBags[PooledBags]):

@@ -23,13 +23,18 @@ from jax_aclnn._core.arguments import Raises
 from jax_aclnn._core.arrays import positions_along, reshaped_from, shard_as, spec_of
 from jax_aclnn._core.backend import Call, Work
 from jax_aclnn._core.bounds import checked_ids, fill_where, in_range, is_error, mode_of, skipping
-from jax_aclnn._core.dtypes import HALVES, widened
+from jax_aclnn._core.dtypes import HALVES, as_widened, widened
 from jax_aclnn._core.partition import Labels, Plan, Result, Signature, labels
 from jax_aclnn._core.primitive import Batch, Dispatch, Operands, Params, Primitive, Tangents
 from jax_aclnn._core.site import Site
 from jax_aclnn._core.workarounds import accumulate, is_zeros, must_survive
 from jax_aclnn._ops import portable
-from jax_aclnn._ops.embedding_primitives import RowParams, as_scatter, embedding_p, index_add_p
+from jax_aclnn._ops.embedding_primitives import (
+    as_scatter,
+    embedding_p,
+    for_rows,
+    index_add_p,
+)
 from jax_aclnn._ops.indexed import Read, Write
 
 
@@ -72,9 +77,6 @@ class EdgeParams(Params):
             "out_of_range": mode_of(self.raises),
         }
 
-    def for_rows(self) -> RowParams:
-        return RowParams(op=self.op, backend=self.backend, axis=self.axis, raises=False)
-
 
 _PER_NODE = ("rows", "pooled", "sender_keys", "receiver_keys")
 
@@ -99,10 +101,6 @@ def _with_heads(x: Edges, p: EdgeParams) -> Edges:
 def _pooled_shape(x: Edges, p: EdgeParams) -> tuple[int, ...]:
     row = x.rows.shape[p.axis + 1 :] if p.row is None else p.row
     return (*x.rows.shape[: p.axis], p.bound, *row)
-
-
-def _wide(x: Array) -> Array:
-    return x.astype(widened(x.dtype))
 
 
 def _with_rows_like(x: Array, model: Array, p: EdgeParams) -> Array:
@@ -130,7 +128,7 @@ class _PerEdge:
         self.valid = in_range(x.senders, x.rows.shape[p.axis]) & in_range(x.receivers, p.bound)
 
     def take(self, rows: Array, ids: Array, weights: Array | None = None) -> Array:
-        taken = _wide(embedding_p(Read(rows, ids), self._p.for_rows()))
+        taken = as_widened(embedding_p(Read(rows, ids), for_rows(self._p)))
         return taken if weights is None else taken * weights[..., None]
 
     def where_counted(self, messages: Array) -> Array:
@@ -151,7 +149,7 @@ class _PerEdge:
         return Write(table, skipping(self._x.receivers, ~self.valid), messages)
 
     def sum(self, messages: Array) -> Array:
-        own = self._p.for_rows().but(from_zeros=self._x.start is None)
+        own = for_rows(self._p).but(from_zeros=self._x.start is None)
         return index_add_p(self.into(0, messages), own)
 
 
@@ -226,23 +224,26 @@ class EdgeReduce(OnEdges):
             return [result], [total]
         best, ties = self(x, p.but(counts_ties=True))
         keys = lax.stop_gradient(
-            {"sender_keys": _wide(x.rows), "receiver_keys": best, "key_weights": x.weights}
+            {"sender_keys": as_widened(x.rows), "receiver_keys": best, "key_weights": x.weights}
         )
-        tied, linear = x.but(rows=_wide(x.rows), **keys), p.but(reduce="sum", counts_ties=False)
-        terms = [self(tied.but(**{name: _wide(d)}), linear)[0] for name, d in moving.items()]
+        tied, linear = (
+            x.but(rows=as_widened(x.rows), **keys),
+            p.but(reduce="sum", counts_ties=False),
+        )
+        terms = [self(tied.but(**{name: as_widened(d)}), linear)[0] for name, d in moving.items()]
         tangent = sum(terms[1:], terms[0]) / jnp.maximum(ties, 1)
         return [best, ties][: 1 + p.counts_ties], [tangent, None][: 1 + p.counts_ties]
 
     def transpose(
         self, cotangent: list[Array], x: Edges, linear: Tangents, p: EdgeParams
     ) -> Tangents:
-        found, x, pooled = {"start": cotangent[0]}, x.but(start=None), _wide(cotangent[0])
+        found, x, pooled = {"start": cotangent[0]}, x.but(start=None), as_widened(cotangent[0])
         pooled = _with_rows_like(pooled, x.rows, p)
         if "rows" in linear:
             found["rows"] = _reversed(x, p, pooled, linear["rows"])
         elif "weights" in linear:
             found["weights"] = edge_dots_p(
-                x.but(rows=_wide(x.rows), weights=None, pooled=pooled), p
+                x.but(rows=as_widened(x.rows), weights=None, pooled=pooled), p
             )
         return found
 
@@ -250,7 +251,7 @@ class EdgeReduce(OnEdges):
         if x.start is None or not plan.summed_axes:
             return super().on_shard(plan, run, x, p)
         (total,) = super().on_shard(plan, run, x.but(start=None), p)
-        return [(_wide(x.start) + total).astype(x.start.dtype)]
+        return [(as_widened(x.start) + total).astype(x.start.dtype)]
 
     def lower(self, site: Site, x: Edges, p: EdgeParams) -> list[Array]:
         (expected, *_), x = self.signature(x, p).results, _with_heads(x, p)
@@ -265,7 +266,7 @@ class EdgeReduce(OnEdges):
             x = x.but(start=None)
         elif start.dtype in HALVES and isinstance(spare, int) and spare <= 0:
             # No kernel adds to halves, and these few cost less to widen than a row for each edge.
-            x = x.but(start=_wide(start))
+            x = x.but(start=as_widened(start))
         elif must_survive(site.values["start"]):
             p = p.but(in_place=False)
         (result,) = super().lower(site, x, p)
@@ -276,7 +277,7 @@ class EdgeReduce(OnEdges):
             return result
         bad = is_error(x.senders, x.rows.shape[p.axis], p.raises).astype("int32")
         zeros = jnp.zeros((*bad.shape[: p.axis], p.bound), "int32")
-        counts = index_add_p(Write(zeros, x.receivers, bad), p.for_rows())
+        counts = index_add_p(Write(zeros, x.receivers, bad), for_rows(p))
         return [fill_where(counts > 0, result[0]), *result[1:]]
 
 

@@ -6,6 +6,7 @@ They take a table [*groups, n, *row], ids [*groups, *count] and values [*groups,
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +37,11 @@ class RowParams(IndexParams):
 
     def attributes(self) -> dict[str, int | str]:
         return super().attributes() | ({"distinct": 1} if self.distinct else {})
+
+
+def for_rows(p: Any) -> RowParams:
+    """The parameters with which another primitive reads or adds rows, whose ids it has checked."""
+    return RowParams(op=p.op, backend=p.backend, axis=p.axis, raises=False)
 
 
 def _labels(x: Read, axis: int, count: Labels | None = None) -> dict[str, Labels]:
@@ -172,9 +178,6 @@ class IndexAdd(Indexed[Write, RowParams]):
     def batch(self, batch: Batch[Write], x: Write, p: RowParams) -> tuple[Array, int]:
         return self(*_write_under_vmap(batch, p)), 0
 
-    def lower(self, site: Site, x: Write, p: RowParams) -> Array:
-        return super().lower(site, x, indexed.for_destination(site, p))
-
 
 class IndexCopy(Indexed[Write, RowParams]):
     """Overwrites rows. Each group has one axis of ids, and the last write to a row wins."""
@@ -217,9 +220,6 @@ class IndexCopy(Indexed[Write, RowParams]):
 
     def batch(self, batch: Batch[Write], x: Write, p: RowParams) -> tuple[Array, int]:
         return self(*_write_under_vmap(batch, p)), 0
-
-    def lower(self, site: Site, x: Write, p: RowParams) -> Array:
-        return super().lower(site, x, indexed.for_destination(site, p))
 
 
 embedding_p, take_p, index_add_p, index_copy_p = Embedding(), Take(), IndexAdd(), IndexCopy()

@@ -5,11 +5,9 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-import numpy as np
 from jax import Array
 
 from jax_aclnn._core.arrays import MeshAxes, axes_along, mesh_of
-from jax_aclnn._core.dtypes import exceeds
 from jax_aclnn._core.primitive import Operands
 
 Pooling = Literal["sum", "mean", "sqrtn"]
@@ -99,7 +97,3 @@ def batch_axes(given: Sequence[Given]) -> MeshAxes:
     devices = math.prod(mesh_of([x.ids for x in given]).shape[axis] for axis in axes)
     ragged = (x.ids for x in given if x.offsets is not None)
     return axes if all(ids.ndim > 1 and ids.shape[0] % devices == 0 for ids in ragged) else ()
-
-
-def index_dtype(bound: int) -> np.dtype:
-    return np.dtype("int64" if exceeds(bound, "int32") else "int32")

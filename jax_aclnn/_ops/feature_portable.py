@@ -18,12 +18,13 @@ from jax import Array, lax
 
 from jax_aclnn._core import bounds
 from jax_aclnn._core.arrays import mesh_of, reshaped_from, resharded, spec_of
+from jax_aclnn._core.dtypes import index_dtype
 from jax_aclnn._core.partition import Result, Signature
 from jax_aclnn._core.primitive import Batch, Operands, Params, Primitive
 from jax_aclnn._core.site import Site
 from jax_aclnn._ops.bag_membership import Membership
 from jax_aclnn._ops.bag_primitives import BagParams, Bags, bag_p, quantized_bag_p
-from jax_aclnn._ops.feature_inputs import Given, batch_axes, index_dtype
+from jax_aclnn._ops.feature_inputs import Given, batch_axes
 from jax_aclnn._ops.gather_primitives import ElementParams, gather_p
 from jax_aclnn._ops.indexed import Read
 from jax_aclnn._ops.portable import zero_unless

@@ -20,14 +20,14 @@ from jax_aclnn._core.arrays import (
     zeros_like,
 )
 from jax_aclnn._core.backend import Call, Work
-from jax_aclnn._core.dtypes import HALVES, widened
+from jax_aclnn._core.dtypes import HALVES, index_dtype, widened
 from jax_aclnn._core.partition import INDEXED, Labels, Plan, Result, Signature
 from jax_aclnn._core.primitive import Batch, Dispatch, Params, Primitive, Tangents
 from jax_aclnn._core.site import Site
 from jax_aclnn._core.workarounds import accumulate, shard_like
 from jax_aclnn._ops import feature_portable as portable
-from jax_aclnn._ops.embedding_primitives import index_add_p
-from jax_aclnn._ops.feature_inputs import FeatureArrays, Slot, batch_axes, index_dtype
+from jax_aclnn._ops.embedding_primitives import for_rows, index_add_p
+from jax_aclnn._ops.feature_inputs import FeatureArrays, Slot, batch_axes
 from jax_aclnn._ops.indexed import Write
 from jax_aclnn._ops.quantized_table import width_of
 from jax_aclnn._ops.split import concatenated, pieces_of
@@ -224,7 +224,7 @@ def _added_one_by_one(table: Array, terms: Terms, p: PoolParams) -> Array:
     own = _term_params(table, p)
     rows = own.take(terms.rows, terms.source_numbers()).astype(own.dtype)
     rows = rows if terms.scales is None else rows * terms.scales[:, None]
-    sums = own.for_rows().but(from_zeros=p.from_zeros, is_gradient=True)
+    sums = for_rows(own).but(from_zeros=p.from_zeros, is_gradient=True)
     return index_add_p(Write(table, terms.ids, rows), sums)
 
 
@@ -251,7 +251,7 @@ class FeaturesBackward(OnFeatures):
             if table.dtype not in HALVES and (faster := site.backend.faster_for(call, work)):
                 return [_added_one_by_one(table, terms, p.but(backend=faster))]
             nothing = Write(table, terms.ids[:0], terms.rows[:0])  # XLA writes zeros on one thread.
-            table = index_add_p(nothing, own.for_rows().but(from_zeros=True))
+            table = index_add_p(nothing, for_rows(own).but(from_zeros=True))
         return [sparse_add_p(OnTable(**terms.by_name(), table=table), own)]
 
     def transpose(

@@ -15,7 +15,6 @@ from jax import Array, lax
 from jax_aclnn._core.backend import Work
 from jax_aclnn._core.partition import INDEXED, Labels, Result, Signature, unless_broadcast
 from jax_aclnn._core.primitive import Batch, Tangents
-from jax_aclnn._core.site import Site
 from jax_aclnn._core.workarounds import accumulate
 from jax_aclnn._ops import indexed, portable
 from jax_aclnn._ops.indexed import Indexed, IndexParams, Read, Write
@@ -138,9 +137,6 @@ class ScatterAdd(Indexed[Write, ElementParams]):
     def batch(self, batch: Batch[Write], x: Write, p: ElementParams) -> tuple[Array, int]:
         x = Write(batch.stacked("table"), batch.broadcastable("ids"), batch.stacked("values"))
         return self(x, p.under_vmap()), 0
-
-    def lower(self, site: Site, x: Write, p: ElementParams) -> Array:
-        return super().lower(site, x, indexed.for_destination(site, p))
 
 
 gather_p, scatter_add_p = Gather(), ScatterAdd()

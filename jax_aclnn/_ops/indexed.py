@@ -13,7 +13,7 @@ from jax_aclnn._core.arguments import Raises, as_kernel_integers
 from jax_aclnn._core.arrays import Typed, replicated, zeros_like
 from jax_aclnn._core.backend import Call, Work
 from jax_aclnn._core.bounds import checked_ids, fill_where, in_range, is_error, mode_of
-from jax_aclnn._core.dtypes import HALVES, exceeds, widened
+from jax_aclnn._core.dtypes import HALVES, index_dtype, widened
 from jax_aclnn._core.partition import Plan, Result
 from jax_aclnn._core.primitive import Dispatch, Operands, Params, Primitive, Results, Tangents
 from jax_aclnn._core.site import Site
@@ -93,13 +93,12 @@ class Indexed(Primitive[X, P]):
         total = plan.total(run(self, x, p.but(from_zeros=True)))
         return (total if p.from_zeros else table.astype(dtype) + total).astype(table.dtype)
 
-
-def for_destination(site: Site, p: P) -> P:
-    """The parameters of a sum, with which its kernel writes the result in a single pass."""
-    if not site.one_device or p.from_zeros:
-        return p
-    table = site.values["table"]
-    return p.but(from_zeros=is_zeros(table), in_place=not must_survive(table))
+    def lower(self, site: Site, x: X, p: P) -> Results:
+        """A kernel that knows where its table comes from can write its result in a single pass."""
+        if self.signature(x, p).results[0].replaces and site.one_device and not p.from_zeros:
+            table = site.values["table"]
+            p = p.but(from_zeros=is_zeros(table), in_place=not must_survive(table))
+        return super().lower(site, x, p)
 
 
 def for_gradient(table: Typed, total: Array | None, p: P) -> tuple[Array, P]:
@@ -156,10 +155,7 @@ def rows_or_none(
     counts = jnp.logical_and(counts, ids != -1 if ids.dtype.kind == "i" else True)
     p = Params(op=op, backend=current_backend())
     ids = checked_ids(jnp.where(counts, ids, 0), bound or 1, 0, p, "Only -1 names no row.")
-    signed, inside = (
-        ids.astype("int64" if exceeds(bound, "int32") else "int32"),
-        in_range(ids, bound),
-    )
+    signed, inside = ids.astype(index_dtype(bound)), in_range(ids, bound)
     return jnp.where(inside & counts, signed, -1), counts & ~inside
 
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jax_aclnn._core import arguments
 from jax_aclnn._core.arguments import ArrayInput, OutOfRange
-from jax_aclnn._core.dtypes import INEXACT, widened
+from jax_aclnn._core.dtypes import INEXACT, as_widened
 from jax_aclnn._ops.gather import scatter_arguments, scatter_operands
 from jax_aclnn._ops.indexed import Write
 from jax_aclnn._ops.scatter_primitives import ScatterParams, scatter_p
@@ -92,7 +92,7 @@ def _scatter(
 
 def _accumulate(x: Write, p: ScatterParams, kind: str, include_self: bool) -> Array:
     if kind != "sum":
-        x = x.but(table=_widen(x.table), values=_widen(x.values))
+        x = x.but(table=as_widened(x.table), values=as_widened(x.values))
     if not include_self:
         x = x.but(table=scatter_p(x.but(values=jnp.full_like(x.values, kind == "prod")), p))
     if kind == "prod":
@@ -146,7 +146,3 @@ def _mean_by_digits(x: Write, p: ScatterParams, counts: Array) -> Array:
         quotient = total // counts
         mean, remainder = (mean << digit_bits) + quotient, total - quotient * counts
     return mean
-
-
-def _widen(x: Array) -> Array:
-    return x.astype(widened(x.dtype))

@@ -19,7 +19,6 @@ from jax_aclnn._core.bounds import in_range, skipping
 from jax_aclnn._core.dtypes import widened
 from jax_aclnn._core.partition import Result, Signature
 from jax_aclnn._core.primitive import Batch, Tangents
-from jax_aclnn._core.site import Site
 from jax_aclnn._ops import indexed, portable
 from jax_aclnn._ops.embedding_primitives import RowParams, embedding_p, index_add_p
 from jax_aclnn._ops.gather_primitives import (
@@ -123,9 +122,6 @@ class Scatter(Indexed[Write, ScatterParams]):
     def batch(self, batch: Batch[Write], x: Write, p: ScatterParams) -> tuple[Array, int]:
         x = Write(batch.stacked("table"), batch.broadcastable("ids"), batch.stacked("values"))
         return self(x, p.under_vmap()), 0
-
-    def lower(self, site: Site, x: Write, p: ScatterParams) -> Array:
-        return super().lower(site, x, indexed.for_destination(site, p))
 
 
 scatter_p = Scatter()

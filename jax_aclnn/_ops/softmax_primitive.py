@@ -13,7 +13,7 @@ from jax_aclnn._core.partition import Result, Signature, labels
 from jax_aclnn._core.primitive import Batch, Operands, Primitive, Tangents
 from jax_aclnn._core.site import Site
 from jax_aclnn._ops.edge_primitives import EdgeParams, Edges, edge_reduce_p
-from jax_aclnn._ops.embedding_primitives import embedding_p, index_add_p
+from jax_aclnn._ops.embedding_primitives import embedding_p, for_rows, index_add_p
 from jax_aclnn._ops.indexed import Read, Write
 from jax_aclnn._ops.portable import zero_unless
 
@@ -29,7 +29,7 @@ class Logits(Operands):
 
 def _totals(values: Array, ids: Array, p: EdgeParams) -> Array:
     """For each id, the sum of its segment."""
-    rows = p.for_rows()
+    rows = for_rows(p)
     sums = index_add_p(
         Write(zero_rows(values, p.axis, p.bound), ids, values), rows.but(from_zeros=True)
     )
@@ -55,7 +55,7 @@ class SegmentSoftmax(Primitive[Logits, EdgeParams]):
         )
         edges = Edges(x.logits[..., None, :], positions, x.ids)
         largest = edge_reduce_p(edges, p.but(reduce="max", raises=False))[0][..., 0, :]
-        shifts = embedding_p(Read(zero_unless(largest != -np.inf, largest), x.ids), p.for_rows())
+        shifts = embedding_p(Read(zero_unless(largest != -np.inf, largest), x.ids), for_rows(p))
         valid = in_range(x.ids, p.bound)
         powers = zero_unless(valid, jnp.exp(x.logits - shard_as(shifts, x.logits)))
         totals = _totals(powers, x.ids, p)

@@ -39,7 +39,12 @@ from jax_aclnn._core.primitive import (
 )
 from jax_aclnn._core.site import Site
 from jax_aclnn._core.workarounds import may_live_on, widen
-from jax_aclnn._ops.embedding_primitives import RowParams, embedding_p, index_add_p, index_copy_p
+from jax_aclnn._ops.embedding_primitives import (
+    embedding_p,
+    for_rows,
+    index_add_p,
+    index_copy_p,
+)
 from jax_aclnn._ops.indexed import Read, Write
 from jax_aclnn._ops.portable import first_positions, zero_unless
 
@@ -169,15 +174,12 @@ class TermParams(Params):
         texts = {"precision": precision_of(self.dtype), "lasting": " ".join(self.lasting)}
         return {"axis": self.axis, "bound": self.bound, **texts}
 
-    def for_rows(self) -> RowParams:
-        return RowParams(op=self.op, backend=self.backend, axis=self.axis, raises=False)
-
     def take(self, table: Array, ids: Array) -> Array:
-        return embedding_p(Read(table, ids), self.for_rows())
+        return embedding_p(Read(table, ids), for_rows(self))
 
     def put(self, table: Array, distinct_ids: Array, rows: Array) -> Array:
         write = Write(table, distinct_ids, rows.astype(table.dtype))
-        return index_copy_p(write, self.for_rows().but(distinct=True))
+        return index_copy_p(write, for_rows(self).but(distinct=True))
 
 
 def precision_of(dtype: np.dtype) -> str:
@@ -291,7 +293,7 @@ class Merge(OnTerms[Terms, TermParams]):
         if x.scales is not None:
             rows *= with_trailing_axes(x.scales, rows.ndim)
         sums = index_add_p(
-            Write(jnp.zeros_like(rows), slots, rows), p.for_rows().but(from_zeros=True)
+            Write(jnp.zeros_like(rows), slots, rows), for_rows(p).but(from_zeros=True)
         )
         if x.factor is not None:
             sums *= with_trailing_axes(x.factor, sums.ndim)
@@ -311,7 +313,7 @@ class SparseAdd(OnTerms[OnTable, TermParams]):
 
     def portable(self, x: OnTable, p: TermParams) -> Array:
         merged, firsts = merge_p(terms_in(x), p)
-        return index_add_p(Write(x.table, firsts, widen(merged)), p.for_rows())
+        return index_add_p(Write(x.table, firsts, widen(merged)), for_rows(p))
 
     def on_shard(self, plan: Plan, run: Dispatch, x: OnTable, p: TermParams) -> Array:
         rows = x.table.shape[p.axis]

@@ -20,7 +20,7 @@ from jax_aclnn._core.dtypes import widened
 from jax_aclnn._core.partition import INDEXED, Plan, Result, Signature, labels
 from jax_aclnn._core.primitive import Dispatch
 from jax_aclnn._core.workarounds import widen
-from jax_aclnn._ops.embedding_primitives import index_add_p
+from jax_aclnn._ops.embedding_primitives import for_rows, index_add_p
 from jax_aclnn._ops.indexed import Write
 from jax_aclnn._ops.portable import zero_unless
 from jax_aclnn._ops.terms import (
@@ -104,7 +104,7 @@ class SparseStep(OnTerms[StepOperands, StepParams]):
         results = {name: p.put(x.named[name], ids, new[name]) for name in new}
         results["steps"] = zero_unless(ids < p.bound, steps)
         if x.table is not None and "table" in p.wanted:
-            results["table"] = index_add_p(Write(x.table, ids, widen(steps)), p.for_rows())
+            results["table"] = index_add_p(Write(x.table, ids, widen(steps)), for_rows(p))
         return [results[name] for name in p.result_names]
 
     def on_shard(self, plan: Plan, run: Dispatch, x: StepOperands, p: StepParams) -> list[Array]:

@@ -11,9 +11,8 @@ from jax import Array
 from jax_aclnn._core import arguments
 from jax_aclnn._core.arguments import ArrayInput
 from jax_aclnn._core.arrays import mesh_in_context, mesh_of, replicated, resharded, spec_of
-from jax_aclnn._core.dtypes import widened
+from jax_aclnn._core.dtypes import index_dtype, widened
 from jax_aclnn._ops.embedding import embedding
-from jax_aclnn._ops.feature_inputs import index_dtype
 from jax_aclnn._ops.indexed import rows_or_none
 from jax_aclnn._retrieval.inputs import as_queries, as_row_values, as_view
 

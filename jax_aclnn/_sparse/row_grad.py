@@ -33,7 +33,7 @@ from jax_aclnn._core.arrays import (
 )
 from jax_aclnn._core.dtypes import HALVES, INEXACT, widened
 from jax_aclnn._core.workarounds import is_differentiated, seal, unseal, widen
-from jax_aclnn._ops.embedding_primitives import embedding_p
+from jax_aclnn._ops.embedding_primitives import embedding_p, for_rows
 from jax_aclnn._ops.indexed import Read
 from jax_aclnn._ops.portable import zero_unless
 from jax_aclnn._ops.terms import Terms, add_terms, for_dtype, joined, merge_p, term_params
@@ -186,7 +186,7 @@ class RowGrad(metaclass=NamesCures):
             positions = np.arange(count)[jax.device_get(positions)]
         at = arguments.as_kernel_integers(op, "positions", jnp.asarray(positions))
         at = jnp.where((at < 0) & (at + count >= 0), at + count, at)
-        p = term_params(self).for_rows().but(raises=True)
+        p = for_rows(term_params(self)).but(raises=True)
         ids, rows = (embedding_p(Read(x, at), p) for x in (self.indices, self.values))
         return _assembled(self._structure, _sealed(ids, layout_of(self)), rows)
 

@@ -10,7 +10,7 @@ from jax import Array
 
 from jax_aclnn._core.arrays import Typed, spec_of
 from jax_aclnn._core.bounds import in_range
-from jax_aclnn._core.dtypes import exceeds
+from jax_aclnn._core.dtypes import index_dtype
 
 _MOST_MET = 16
 
@@ -27,7 +27,7 @@ class Layout(NamedTuple):
 
     @property
     def id_dtype(self) -> np.dtype:
-        return np.dtype("int64" if exceeds(self.shape[0], "int32") else "int32")
+        return index_dtype(self.shape[0])
 
     def padded(self, ids: Array) -> Array:
         """`ids` in `id_dtype`. Each id outside the table becomes the number of rows."""

@@ -12,7 +12,7 @@ from jax.extend import random as prng
 
 from jax_aclnn._core import arguments
 from jax_aclnn._core.arguments import ArrayInput
-from jax_aclnn._ops.feature_inputs import index_dtype
+from jax_aclnn._core.dtypes import index_dtype
 from jax_aclnn._ops.indexed import checked_rows_or_none
 from jax_aclnn._tables.layout import Stack
 from jax_aclnn._tables.specs import Table

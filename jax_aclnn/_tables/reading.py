@@ -11,8 +11,8 @@ from jax import Array, lax
 from jax_aclnn._backends import current_backend
 from jax_aclnn._core import arguments
 from jax_aclnn._core.arrays import MeshAxes, axes_along, mesh_of, resharded
-from jax_aclnn._core.dtypes import widened
-from jax_aclnn._ops.feature_inputs import FeatureArrays, Given, Slot, index_dtype
+from jax_aclnn._core.dtypes import index_dtype, widened
+from jax_aclnn._ops.feature_inputs import FeatureArrays, Given, Slot
 from jax_aclnn._ops.feature_primitives import PoolParams, pool_features_p, values_of
 from jax_aclnn._ops.quantized_table import QuantizedTable
 from jax_aclnn._ops.split import concatenated, pieces_of

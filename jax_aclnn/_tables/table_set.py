@@ -23,7 +23,7 @@ from jax_aclnn._tables.layout import FORMATS, Stack, kind_of, label_of, stacks_o
 from jax_aclnn._tables.reading import Stored
 from jax_aclnn._tables.specs import Feature, Ragged, Table, TableView
 
-Batch = Mapping[str, ArrayInput | Ragged]
+FeatureIds = Mapping[str, ArrayInput | Ragged]
 
 _Stack = Stack  # Older pickles look for it here.
 
@@ -179,7 +179,7 @@ class TableSet:
     def lookup(
         self,
         params: Mapping[str, Any],
-        features: Batch,
+        features: FeatureIds,
         *,
         out_of_range: OutOfRange = "raise",
     ) -> dict[str, Array]:
@@ -202,7 +202,7 @@ class TableSet:
     def concat(
         self,
         params: Mapping[str, Any],
-        batch: Batch,
+        batch: FeatureIds,
         features: Sequence[str],
         *,
         out_of_range: OutOfRange = "raise",
@@ -225,7 +225,7 @@ class TableSet:
                 raise ValueError(f"{op}: feature {name!r} {fault}")
         return reading.concat(*self._operands(op, params, batch, names, out_of_range))
 
-    def check(self, batch: Batch, *, out_of_range: OutOfRange = "raise") -> None:
+    def check(self, batch: FeatureIds, *, out_of_range: OutOfRange = "raise") -> None:
         """Raises, on the host, whatever `lookup` would raise for this batch.
 
         It needs no parameters and no device, so a data loader can drop a bad batch with it.
@@ -274,7 +274,7 @@ class TableSet:
         before, after = (migration.Arrangement(each._tables, each._stacks) for each in (old, self))
         return migration.Migration(before, after, renamed or {}).run(tree, like)
 
-    def _checked(self, op: str, batch: Batch, mode: str) -> Batch:
+    def _checked(self, op: str, batch: FeatureIds, mode: str) -> FeatureIds:
         """The batch as NumPy arrays, once it has passed `check`."""
         if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(batch)):
             raise TypeError(f"{op}: it reads the batch on the host, so call it outside jit")
@@ -290,7 +290,7 @@ class TableSet:
         }
 
     def _operands(
-        self, op: str, params: Any, batch: Batch, names: Collection[str], mode: str
+        self, op: str, params: Any, batch: FeatureIds, names: Collection[str], mode: str
     ) -> tuple[list[Stored], str, tuple[Slot, ...], dict[str, Input]]:
         stored = self._stored(op, params)
         dtypes = {key: getattr(x, "dtype", np.dtype("float32")) for key, x in stored.items()}
@@ -300,7 +300,7 @@ class TableSet:
     def _inputs(
         self,
         op: str,
-        batch: Batch,
+        batch: FeatureIds,
         names: Collection[str],
         dtypes: Mapping[str, np.dtype],
         mode: str,

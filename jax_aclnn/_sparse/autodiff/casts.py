@@ -18,7 +18,7 @@ from jax_aclnn._core.arrays import replicated
 from jax_aclnn._core.bounds import is_error, skipping
 from jax_aclnn._core.dtypes import FLOATS
 from jax_aclnn._ops.bag_primitives import bag_p, membership
-from jax_aclnn._ops.embedding_primitives import embedding_p, take_p
+from jax_aclnn._ops.embedding_primitives import embedding_p, for_rows, take_p
 from jax_aclnn._ops.feature_primitives import pool_features_p
 from jax_aclnn._ops.indexed import Read
 from jax_aclnn._sparse.autodiff.control_flow import Values, ValueWalk
@@ -106,7 +106,7 @@ def _look_up(eqn: JaxprEqn, table: Cast, arrays: list[Array]) -> Array:
     x, p = bag_p.read(eqn, arrays)
     x = bag_p.checked(x, p)
     bags, count = membership(x, p), x.ids.size
-    rows = cast(embedding_p(Read(table.parameter, bags.ids), p.for_rows()))
+    rows = cast(embedding_p(Read(table.parameter, bags.ids), for_rows(p)))
     small = replicated(rows, x.ids.ndim).reshape(count, *x.table.shape[1:])
     # Padding names a spare row. A bad id stays out of range, for a back end that marks it.
     positions = jnp.where(bags.counted, jnp.arange(count).reshape(x.ids.shape), count)
