@@ -75,12 +75,41 @@ void ForRuns(const Workers& workers, const HostBags& op, const Kernel& kernel) {
   if (!all_valid) op.CheckIds();
 }
 
+// Listing rows this narrow would cost more than their sums. Returns false if it cannot serve.
+bool SumEvenBags(const Workers& workers, const HostBags& op) {
+  if (op.table.dtype != Dtype::kFloat32 || op.width > 8 ||
+      op.table.bytes() > 4 * kCachedTableBytes || op.groups != 1 || op.offsets || op.padding >= 0 ||
+      op.ids.ids().wide || op.width == 0 || op.length == 0 || op.length > kListedPairs)
+    return false;
+  const Kernels& kernels = ActiveKernels();
+  const auto* const weights = reinterpret_cast<const float*>(op.weights);
+  std::atomic<bool> all_valid = true;
+  ParallelFor(workers, op.lists, GrainOfBags(op, 8 + 4 * op.width), [&](int64_t bag, int64_t end) {
+    for (int64_t bags; bag < end && all_valid; bag += bags) {
+      bags = std::min(kListedPairs / op.length, end - bag);
+      const int64_t first = bag * op.length, count = bags * op.length;
+      const int32_t* const ids = static_cast<const int32_t*>(op.ids.ids().data) + first;
+      if (kernels.count_ids_within(ids, count, 0, op.bound) < count) return void(all_valid = false);
+      kernels.sum_even_bags({.table = reinterpret_cast<const float*>(op.table.data),
+                             .weights = weights ? weights + first : nullptr,
+                             .ids = ids,
+                             .width = op.width,
+                             .bags = bags,
+                             .length = op.length,
+                             .divisor = op.mode == BagMode::kMean ? float(op.length) : 1,
+                             .pooled = reinterpret_cast<float*>(op.pooled.data) + bag * op.width});
+    }
+  });
+  return all_valid;
+}
+
 void Pool(const Workers& workers, const BagArgs& args) {
   const HostBags op(workers, args);
   PrepareResult(op.pooled);
   if (op.mode != BagMode::kSum && op.mode != BagMode::kMean) {
     return ForRuns(workers, op, ActiveKernels().select_from_bags);
   }
+  if (SumEvenBags(workers, op)) return;
   const int64_t row_bytes = op.width * op.table.element_bytes();
   const BagInput input = {.ids = op.ids.ids(),
                           .bound = op.bound,

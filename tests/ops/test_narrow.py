@@ -29,13 +29,16 @@ def test_sums_and_maxima(backend, rng, width, length):
     @jax.jit
     def run(x, rows, ids):
         pad = {"out_of_range": "pad"}
-        _, pull = jax.vjp(lambda x: ja.embedding_bag(x, ids.reshape(-1, 6), mode="sum", **pad), x)
+        bags, pull = jax.vjp(
+            lambda x: ja.embedding_bag(x, ids.reshape(-1, 6), mode="sum", **pad), x
+        )
         return (
             ja.embedding(x, ids, **pad),
             ja.segment_reduce(rows, ids, length, **pad),
             ja.segment_reduce(rows, ids, length, "max", **pad),
             ja.aggregate(x, senders, ids, length, **pad),
             *pull(rows[::6]),
+            bags,
         )
 
     for ids in uniform, np.sort(uniform), np.where(uniform % 3, uniform, -1):
@@ -46,6 +49,7 @@ def test_sums_and_maxima(backend, rng, width, length):
             np.where(is_named, reduced(np.maximum, -np.inf, ids, rows, length), 0),
             reduced(np.add, 0, ids, x[senders], length),
             reduced(np.add, 0, ids, np.repeat(rows[::6], 6, 0), length),
+            np.where(ids[:, None] >= 0, x[ids], 0).reshape(-1, 6, width).sum(1),
         )
         assert_equal(run(x, rows, ids), expected)
 

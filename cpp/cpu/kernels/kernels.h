@@ -206,6 +206,15 @@ struct RunSums {
   bool continues = false;  // Each sum starts from its pooled row, which is widened.
 };
 
+// What RunSums gives, for bags of one length whose ids are in range, with no lists or fetching.
+struct EvenBags {
+  const float *table, *weights;  // Null for ones.
+  const int32_t* ids;
+  int64_t width, bags, length;
+  float divisor;
+  float* pooled;
+};
+
 struct BagRun {
   struct Bag {
     int64_t list_begin, begin, end;  // Positions in `ids`.
@@ -274,6 +283,7 @@ struct Kernels {
   void (*add_keyed)(const KeyedAdd&);
   void (*finish_rows)(const RowFinish&);
   void (*sum_runs)(const RunSums&);
+  void (*sum_even_bags)(const EvenBags&);
   bool (*select_from_bags)(const BagRun&);  // For kMax, kArgmax and kPick.
   // dots[k] = table[ids[k]] . pooled[bag of k], widened. Skipped ids keep their old value.
   bool (*bag_dots)(const BagRun&, char* dots);

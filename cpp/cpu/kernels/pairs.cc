@@ -256,6 +256,25 @@ void ReducePairs(const RowPairs& job) {
   WithSummand(job.dtype, [&](auto tag) { ReducePairsOf<TYPE_OF(tag)>(job); });
 }
 
+template <typename Columns>
+[[gnu::noinline]] void SumEvenBagsOf(const EvenBags job, const Columns width) {
+  for (int64_t bag = 0, k = 0; bag < job.bags; ++bag, k += job.length) {
+    ForParts<float>(width, [&](int64_t i, auto lanes) INLINE_LAMBDA {
+      auto sum = Splat(lanes, 0.0f);
+      for (int64_t j = k; j < k + job.length; ++j) {
+        const auto row = Load(lanes, job.table + job.ids[j] * int64_t{width} + i);
+        sum += job.weights ? job.weights[j] * row : row;
+        KeepScalar();
+      }
+      Store(job.pooled + bag * width + i, job.divisor == 1 ? sum : sum / job.divisor);
+    });
+  }
+}
+
+void SumEvenBags(const EvenBags& job) {
+  WithWidths<1, 2, 3, 4, 8>(job.width, [&](auto width) { SumEvenBagsOf(job, width); });
+}
+
 int64_t CountIdsWithin(const int32_t* ids, int64_t count, uint32_t first, uint32_t rows) {
   int32_t within = 0;
   for (int64_t i = 0; i < count; ++i) within += ids[i] - first < rows;
@@ -303,6 +322,7 @@ int64_t ListIdsWithin(const int32_t* ids, int64_t count, uint32_t first, uint32_
 void KERNEL_LEVEL::ListPairs(Kernels& kernels) {
   kernels.count_ids_within = CountIdsWithin;
   kernels.list_ids_within = ListIdsWithin;
+  kernels.sum_even_bags = SumEvenBags;
   kernels.reduce_pairs = ReducePairs;
 }
 
