@@ -58,7 +58,7 @@ void Embedding(const HostCall& call) {
       const RowTake job = {.to = op.values.data + begin * row_bytes,
                            .table = op.table.data + group * op.bound * row_bytes,
                            .ids = index.ids() + (op.group_starts.At(group)[0] + first),
-                           .pads = index.pads(),
+                           .pads = index.pads() && !op.fill,
                            .count = count,
                            .bound = op.bound,
                            .row_bytes = row_bytes,

@@ -133,11 +133,11 @@ class Indexing:
         own = self.count_axes
         return x.reshape(*x.shape[: own.start], math.prod(x.shape[own]), *x.shape[own.stop :])
 
-    def element_ids(self, indices: Array) -> Array:
-        """An id for each element, but that those before `axis` may broadcast."""
+    def element_ids(self, indices: Array, by_rows: bool = False) -> Array:
+        """An id for each element or each row, but that those before `axis` may broadcast."""
         ids = self.ids(indices)
         ids = lax.expand_dims(ids, range(ids.ndim, len(self.id_axes)))
-        shape = ids.shape[: self.count_axes.stop] + self.row
+        shape = ids.shape if by_rows else ids.shape[: self.count_axes.stop] + self.row
         return self.with_one_id_axis(jnp.broadcast_to(ids, shape))
 
     def for_rows(self) -> RowParams:

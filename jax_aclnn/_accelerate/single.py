@@ -107,14 +107,16 @@ def scatter_extreme(eqn: Equation, graph: Graph) -> Step:
 
     def write(*operands: Array) -> Array:
         p = ScatterParams(**vars(indexing.for_elements()), reduce=reduce)
-        return scatter_p(_element_write(indexing, *operands), p)
+        return scatter_p(_element_write(indexing, *operands, by_rows=indexing.takes_rows), p)
 
     return Step(f'scatter_reduce with "{reduce}"', write, eqn.invars)
 
 
-def _element_write(indexing: Indexing, table: Array, indices: Array, values: Array) -> Write:
+def _element_write(
+    indexing: Indexing, table: Array, indices: Array, values: Array, by_rows: bool = False
+) -> Write:
     flat = indexing.with_one_id_axis(indexing.to_ours(values))
-    return Write(table, indexing.element_ids(indices), flat)
+    return Write(table, indexing.element_ids(indices, by_rows), flat)
 
 
 def bcoo_product(eqn: Equation, graph: Graph) -> Step:

@@ -41,19 +41,26 @@ struct RowShapes {
   int64_t bound, width;
 };
 
-}  // namespace
-
-Example Embedding(Draw& draw) {
+Example Lookup(Draw& draw, bool fills) {
   const RowShapes shapes(draw);
   const Array table = draw.Values(draw.AnyDtype(), shapes.table);
   const Array ids = draw.Ids(shapes.index, shapes.bound);
+  const auto fill = fills ? std::optional(draw.Values(table.dtype, Shape{})) : std::nullopt;
   Array values(table.dtype, shapes.values);
+  for (int64_t k = 0; fill && k < values.size(); ++k) values.Copy(k, *fill, 0);
   Example example;
   shapes.ForPairs(example, ids, [&](int64_t cell, int64_t k) { values.Copy(k, table, cell); });
   example.operands = {{"table", table}, {"ids", ids}};
+  example.operands.Add("fill", fill);
   example.expected = {{"values", values}};
   return example;
 }
+
+}  // namespace
+
+Example Embedding(Draw& draw) { return Lookup(draw, /*fills=*/false); }
+
+Example Take(Draw& draw) { return Lookup(draw, /*fills=*/true); }
 
 Example IndexAdd(Draw& draw) {
   const RowShapes shapes(draw);

@@ -65,6 +65,7 @@ void CheckInconsistentCalls(const Example& example, Draw& draw);
 
 // Each of these draws a call, and works out its results with plain loops.
 Example Embedding(Draw& draw);
+Example Take(Draw& draw);
 Example IndexAdd(Draw& draw);
 Example IndexCopy(Draw& draw);
 Example CheckIndex(Draw& draw);

@@ -19,6 +19,7 @@ struct Subject {
 
 constexpr Subject kSubjects[] = {
     {"embedding", Embedding},
+    {"take", Take},
     {"index_add", IndexAdd},
     {"index_copy", IndexCopy},
     {"after", After},
