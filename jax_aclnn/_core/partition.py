@@ -143,7 +143,7 @@ class Plan:
 
     def total(self, partial: Array) -> Array:
         """This device's part of the sum of all the partial results."""
-        if not self.summed_axes:
+        if lax.axis_size(self.summed_axes) == 1:  # XLA would copy it in a collective all the same.
             return partial
         if partial.dtype == bool:  # The sum of bools is their OR.
             counter = np.min_scalar_type(lax.axis_size(self.summed_axes))
