@@ -92,8 +92,8 @@ def adagrad(
     `optax.adagrad` starts its sums at 0.1, so on small gradients its first steps are far smaller.
 
     >>> optimizer, grads = ja.optim.adagrad(0.5), jnp.array([[1.0, -7.0]])
-    >>> print(optimizer.update(grads, optimizer.init(grads))[0].round(2))
-    [[-0.5  0.5]]
+    >>> [round(x, 3) for x in optimizer.update(grads, optimizer.init(grads))[0][0].tolist()]
+    [-0.5, 0.5]
     """
     return _adagrad(rules.ADAGRAD, learning_rate, initial_accumulator_value, eps, weight_decay)
 
@@ -110,8 +110,8 @@ def rowwise_adagrad(
     For a scalar or a 1-D parameter, it is the same as `adagrad`.
 
     >>> optimizer, grads = ja.optim.rowwise_adagrad(0.5), jnp.array([[1.0, -7.0]])
-    >>> print(optimizer.update(grads, optimizer.init(grads))[0].round(2))
-    [[-0.1  0.7]]
+    >>> [round(x, 3) for x in optimizer.update(grads, optimizer.init(grads))[0][0].tolist()]
+    [-0.1, 0.7]
     """
     initial = 0.0 if initial_accumulator_value is None else initial_accumulator_value
     return _adagrad(rules.ROWWISE_ADAGRAD, learning_rate, initial, eps, weight_decay)
@@ -146,8 +146,8 @@ def lazy_adam(
     On a dense gradient it is `torch.optim.AdamW` and `optax.adamw`.
 
     >>> optimizer, grads = ja.optim.lazy_adam(0.5), jnp.array([[1.0, -7.0]])
-    >>> print(optimizer.update(grads, optimizer.init(grads))[0].round(2))
-    [[-0.5  0.5]]
+    >>> [round(x, 3) for x in optimizer.update(grads, optimizer.init(grads))[0][0].tolist()]
+    [-0.5, 0.5]
     """
     return _adam("lazy_adam", rules.ADAM, learning_rate, b1, b2, eps, weight_decay)
 
@@ -165,8 +165,8 @@ def rowwise_adam(
     Its state is about half as large. For a scalar or a 1-D parameter, it is `lazy_adam`.
 
     >>> optimizer, grads = ja.optim.rowwise_adam(0.5), jnp.array([[1.0, -7.0]])
-    >>> print(optimizer.update(grads, optimizer.init(grads))[0].round(2))
-    [[-0.1  0.7]]
+    >>> [round(x, 3) for x in optimizer.update(grads, optimizer.init(grads))[0][0].tolist()]
+    [-0.1, 0.7]
     """
     return _adam("rowwise_adam", rules.ROWWISE_ADAM, learning_rate, b1, b2, eps, weight_decay)
 

@@ -133,7 +133,7 @@ class Indexing:
         own = self.count_axes
         return x.reshape(*x.shape[: own.start], math.prod(x.shape[own]), *x.shape[own.stop :])
 
-    def element_ids(self, indices: Array, by_rows: bool = False) -> Array:
+    def element_ids(self, indices: Array, by_rows: bool) -> Array:
         """An id for each element or each row, but that those before `axis` may broadcast."""
         ids = self.ids(indices)
         ids = lax.expand_dims(ids, range(ids.ndim, len(self.id_axes)))

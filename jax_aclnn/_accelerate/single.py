@@ -43,7 +43,7 @@ def gather(eqn: Equation, graph: Graph) -> Step:
         return indexing.from_ours(filled(embedding_p(x, p), x.ids))
 
     def elements(table: Array, indices: Array) -> Array:
-        ids = indexing.element_ids(indices)
+        ids = indexing.element_ids(indices, by_rows=False)
         values = filled(gather_p(Read(table, ids), indexing.for_elements()), ids)
         shape = eqn.outvars[0].aval.shape
         return indexing.from_ours(values.reshape([shape[i] for i in indexing.value_axes]))
@@ -91,7 +91,7 @@ def scatter_add(eqn: Equation, graph: Graph) -> Step:
 
     def elements(*operands: Array) -> Array:
         p = indexing.for_elements().but(from_zeros=from_zeros)
-        return scatter_add_p(_element_write(indexing, *operands), p)
+        return scatter_add_p(_element_write(indexing, False, *operands), p)
 
     if indexing.takes_rows:
         return Step("index_add", rows, eqn.invars)
@@ -107,13 +107,13 @@ def scatter_extreme(eqn: Equation, graph: Graph) -> Step:
 
     def write(*operands: Array) -> Array:
         p = ScatterParams(**vars(indexing.for_elements()), reduce=reduce)
-        return scatter_p(_element_write(indexing, *operands, by_rows=indexing.takes_rows), p)
+        return scatter_p(_element_write(indexing, indexing.takes_rows, *operands), p)
 
     return Step(f'scatter_reduce with "{reduce}"', write, eqn.invars)
 
 
 def _element_write(
-    indexing: Indexing, table: Array, indices: Array, values: Array, by_rows: bool = False
+    indexing: Indexing, by_rows: bool, table: Array, indices: Array, values: Array
 ) -> Write:
     flat = indexing.with_one_id_axis(indexing.to_ours(values))
     return Write(table, indexing.element_ids(indices, by_rows), flat)

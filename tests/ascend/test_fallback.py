@@ -29,12 +29,16 @@ from .programs import PROGRAMS, launched, warns
 def listed_in_the_manual():
     """For each family of chips, the operators that the table in docs/ascend.md gives it."""
     manual = (Path(__file__).parents[2] / "docs/ascend.md").read_text()
-    table = manual[manual.index("| Operator | A2, A3 |") :].split("\n\n")[0]
-    heads, _, *rows = (line.strip("| ").split(" | ") for line in table.splitlines())
+    table = manual[manual.index("| Op | aclnn operator |") :].split("\n\n")[0]
+    rows = [line.strip("| ").split(" | ") for line in table.splitlines()[2:]]
     return {
-        family: {name for row in rows if row[k] == "yes" for name in re.findall(r"\w+", row[0])}
-        for k, head in enumerate(heads[1:], 1)
-        for family in head.split(", ")
+        family: {
+            name
+            for _, operators, chips in rows
+            if family in ("A2", "A3", *chips.split(", "))
+            for name in re.findall(r"aclnn\w+", operators)
+        }
+        for family in CHIPS
     }
 
 

@@ -31,8 +31,8 @@ def process_bytes(field):
 @jax.jit
 @jax.grad
 def gradient_of_bags(table, ids):
-    """Takes scratch space for each id."""
-    return ja.embedding_bag(table, ids, mode="sum").sum()
+    """With offsets, it takes scratch space for each id."""
+    return ja.embedding_bag(table, ids.ravel(), [0], mode="sum").sum()
 
 
 def print_growth_in_ten_thousand_calls():
