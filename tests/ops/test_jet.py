@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.experimental import jet
 
@@ -14,7 +15,7 @@ FORMS = {
     "gather": (lambda x, y: ja.gather(x, 0, IDS), lambda x, y: jnp.take_along_axis(x, IDS, 0)),
     "scatter_add": (
         lambda x, y: ja.scatter_add(x, 0, IDS, y),
-        lambda x, y: x + ((IDS[None] == jnp.arange(3)[:, None, None]) * y[None]).sum(1),
+        lambda x, y: x + jnp.einsum("kcr,kc->rc", np.eye(3, dtype="float32")[IDS], y),
     ),
     "lerp": (lambda x, y: ja.lerp(x, y, x * y), lambda x, y: x + x * y * (y - x)),
     "lerp by a constant": (lambda x, y: ja.lerp(x, y, 0.25), lambda x, y: x + (y - x) / 4),
