@@ -1,7 +1,5 @@
 """Trains one model with `HostTables` and in a fused step."""
 
-import threading
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -69,34 +67,33 @@ def check_training(to):
 
 
 class HeldModel:
-    """A model whose step cannot finish before `release` is set."""
+    """A model whose step cannot finish before `release` is called.
+
+    The step polls an array that shares NumPy's memory. A callback would block its caller instead.
+    """
 
     def __init__(self):
-        self.release, self._caller = threading.Event(), threading.get_ident()
-        self._delay, self._gate = jax.jit(self._delayed), jax.jit(self._gated)
+        memory = np.zeros(64, "int32")
+        self._flags = memory[-memory.ctypes.data % 64 // 4 :][:2]  # Only aligned memory is shared.
 
-    @staticmethod
-    def _delayed(rows, turns):
-        one = jax.lax.fori_loop(0, turns, lambda _, x: x @ x, jnp.eye(256))[0, 0]
-        return jax.grad(lambda rows: one * loss_of(rows))(rows), one
-
-    def _gated(self, one):
-        def wait(one):
-            if threading.get_ident() != self._caller:
-                self.release.wait(20)
-            return one
-
-        return jax.pure_callback(wait, one, one)
+    def release(self):
+        self._flags[:] = 1
 
     def __call__(self, rows):
         """The gradients, and a key that is made after them."""
-        # JAX runs a callback in the calling thread, unless it has to wait for its arguments.
-        for turns in (0, 30, 300, 3000, 30_000):
-            gradients, one = self._delay(rows, turns)
-            everywhere = one.sharding
-            if not (one := self._gate(one.addressable_data(0))).is_ready():
-                break
-        return _after(jax.device_put(one, everywhere), gradients)
+        gradients, one = jax.jit(lambda rows: (jax.grad(loss_of)(rows), jnp.ones(())))(rows)
+        flags = jax.device_put(self._flags, one.addressable_shards[0].device, may_alias=True)
+        assert flags.unsafe_buffer_pointer() == self._flags.ctypes.data
+        jax.block_until_ready(gradients)
+        return _after(jax.device_put(_one_once_set(flags), one.sharding), gradients)
+
+
+@jax.jit
+def _one_once_set(flags):
+    def waits(state):  # It gives up in the end, so that a call that waits fails and does not hang.
+        return (flags[state[0] % 2] == 0) & (state[0] < 50_000)
+
+    return jax.lax.while_loop(waits, lambda s: (s[0] + 1, s[1] @ s[1]), (0, jnp.eye(256)))[1][0, 0]
 
 
 @jax.jit
@@ -116,6 +113,6 @@ def check_an_update_does_not_wait(to, is_typed):
         host.update(batch, gradients, key=key)
         assert not gradients["user"].is_ready()
     finally:
-        model.release.set()
+        model.release()
     twin.update(batch, jax.block_until_ready(gradients), key=key)
     assert_equal((host.params, host.state), (twin.params, twin.state))
