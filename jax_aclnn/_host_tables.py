@@ -15,7 +15,6 @@ from jax_aclnn import optim, sparse
 from jax_aclnn._backends.placement import cpu_device
 from jax_aclnn._core import arguments
 from jax_aclnn._core.arguments import ArrayInput, OutOfRange
-from jax_aclnn._core.dtypes import FLOATS
 from jax_aclnn._core.interrupts import uninterrupted
 from jax_aclnn._tables import initial
 from jax_aclnn._tables.table_set import FeatureIds, TableSet, check_names
@@ -251,8 +250,7 @@ def _pieces(op: str, name: str, gradient: ArrayInput, shape: tuple[int, ...]) ->
     """The shards of a checked gradient. JAX would wait for a whole array before it moved it."""
     if isinstance(gradient, np.ndarray):
         gradient = gradient.copy()  # JAX may read it later, when the caller has reused it.
-    (gradient,) = arguments.as_values(op, {name: gradient}, least=float)
-    arguments.check_dtype(op, name, gradient, FLOATS)
+    gradient = arguments.as_floats(op, name, gradient)
     if gradient.shape != shape:
         raise ValueError(f"{op}: {name} must have shape {shape}, got {gradient.shape}")
     if gradient.is_deleted():

@@ -7,14 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jax_aclnn._core.arguments import ArrayInput, OutOfRange
-from jax_aclnn._core.dtypes import widened
 from jax_aclnn._ops.embedding import embedding
-from jax_aclnn._ops.embedding_bag import Mode, embedding_bag
+from jax_aclnn._ops.embedding_bag import Mode, pooled_by_layer
 from jax_aclnn._tables.table_set import FeatureIds, TableSet
 
 __all__ = ["EmbedTables", "Embedding", "EmbeddingBag"]
@@ -127,23 +125,10 @@ class EmbeddingBag(eqx.Module):
                 or to float32 for a half table.
             key: Ignored.
         """
-        if per_sample_weights is not None:
-            per_sample_weights = jnp.asarray(per_sample_weights, widened(self.weight.dtype))
-        one_bag = offsets is None and _is_flat(x)
-        if one_bag:
-            x = x[None] if isinstance(x, Array | np.ndarray) else [x]
-            per_sample_weights = None if per_sample_weights is None else per_sample_weights[None]
-        pooled = embedding_bag(
-            self.weight,
-            x,
-            offsets,
-            mode=self.mode,
-            per_sample_weights=per_sample_weights,
-            include_last_offset=self.include_last_offset,
-            padding_idx=self.padding_idx,
-            out_of_range=self.out_of_range,
-        )
-        return pooled[0] if one_bag else pooled
+        if offsets is not None or not _is_flat(x):
+            return pooled_by_layer(self, self.weight, x, offsets, per_sample_weights)
+        bag, weights = map(_in_a_batch, (x, per_sample_weights))
+        return pooled_by_layer(self, self.weight, bag, None, weights)[0]
 
 
 class EmbedTables(eqx.Module):
@@ -177,6 +162,10 @@ class EmbedTables(eqx.Module):
     def concat(self, batch: FeatureIds, features: Sequence[str]) -> Array:
         """As `TableSet.concat`."""
         return self.tables.concat(self.embeddings, batch, features, out_of_range=self.out_of_range)
+
+
+def _in_a_batch(x: Any) -> Any:
+    return None if x is None else x[None] if isinstance(x, Array | np.ndarray) else [x]
 
 
 def _is_flat(ids: Any) -> bool:

@@ -13,9 +13,8 @@ from flax.typing import Dtype, Initializer
 from jax import Array
 
 from jax_aclnn._core.arguments import ArrayInput, OutOfRange
-from jax_aclnn._core.dtypes import widened
 from jax_aclnn._ops.embedding import embedding
-from jax_aclnn._ops.embedding_bag import Mode, embedding_bag
+from jax_aclnn._ops.embedding_bag import Mode, pooled_by_layer
 from jax_aclnn._ops.quantized_table import register_with_flax
 from jax_aclnn._tables.table_set import FeatureIds, TableSet
 
@@ -104,18 +103,7 @@ class EmbedBag(nn.Module):
             per_sample_weights: For `"sum"` only, a factor for each id. Cast to the table's dtype,
                 or to float32 for a half table.
         """
-        if per_sample_weights is not None:
-            per_sample_weights = jnp.asarray(per_sample_weights, widened(self.embedding.dtype))
-        pooled = embedding_bag(
-            self.embedding,
-            inputs,
-            offsets,
-            mode=self.mode,
-            per_sample_weights=per_sample_weights,
-            include_last_offset=self.include_last_offset,
-            padding_idx=self.padding_idx,
-            out_of_range=self.out_of_range,
-        )
+        pooled = pooled_by_layer(self, self.embedding, inputs, offsets, per_sample_weights)
         return _promoted(self, pooled)
 
 

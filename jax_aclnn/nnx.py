@@ -7,14 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from jax_aclnn._core.arguments import ArrayInput, OutOfRange
-from jax_aclnn._core.dtypes import widened
 from jax_aclnn._ops.embedding import embedding
-from jax_aclnn._ops.embedding_bag import Mode, embedding_bag
+from jax_aclnn._ops.embedding_bag import Mode, pooled_by_layer
 from jax_aclnn._ops.quantized_table import register_with_flax
 from jax_aclnn._tables.table_set import FeatureIds, TableSet
 
@@ -124,27 +122,15 @@ class EmbedBag(nnx.Module):
         *,
         per_sample_weights: ArrayInput | None = None,
     ) -> Array:
-        """One row for each bag, of shape `(bags, features)`.
+        """A row for each bag.
 
         Args:
-            inputs: Ids: 2-D with a bag in each row, or 1-D with `offsets`.
+            inputs: Ids: a bag along the last of two or more axes, or 1-D with `offsets`.
             offsets: Where each bag starts in `inputs`.
             per_sample_weights: For `"sum"` only, a factor for each id. Cast to the table's dtype,
                 or to float32 for a half table.
         """
-        table = self.embedding[...]
-        if per_sample_weights is not None:
-            per_sample_weights = jnp.asarray(per_sample_weights, widened(table.dtype))
-        pooled = embedding_bag(
-            table,
-            inputs,
-            offsets,
-            mode=self.mode,
-            per_sample_weights=per_sample_weights,
-            include_last_offset=self.include_last_offset,
-            padding_idx=self.padding_idx,
-            out_of_range=self.out_of_range,
-        )
+        pooled = pooled_by_layer(self, self.embedding[...], inputs, offsets, per_sample_weights)
         return self.promote_dtype((pooled,), dtype=self.dtype, inexact=False)[0]
 
 

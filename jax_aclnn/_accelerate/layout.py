@@ -145,11 +145,11 @@ class Indexing:
 
     def for_elements(self) -> ElementParams:
         own: Any = {"axis": self.axis, "mapped_axes": self.axis}
-        return ElementParams(op=STAND_IN, backend=current_backend(), raises=False, **own)
+        return ElementParams(op=STAND_IN, backend=current_backend(), **own)
 
 
 def row_params(axis: int = 0) -> RowParams:
-    return RowParams(op=STAND_IN, backend=current_backend(), axis=axis, raises=False)
+    return RowParams(op=STAND_IN, backend=current_backend(), axis=axis)
 
 
 def kernel_ids(ids: Array, clamp_below: int | None = None) -> Array:

@@ -144,9 +144,7 @@ class Rows(Record):
             None if weights is None else reshaped_from(weights, 1, [heads]),
             start=None if start is None else reshaped_from(start, 1, shape),
         )
-        (sums,) = edge_reduce_p(
-            x, EdgeParams(op=p.op, backend=p.backend, bound=bound, raises=False)
-        )
+        (sums,) = edge_reduce_p(x, EdgeParams(op=p.op, backend=p.backend, bound=bound))
 
         def totals(holes: Array) -> Array:
             ids = skipping(receivers, ~resharded(rows._flat(rows._skipped), spec_of(receivers)))

@@ -1,6 +1,5 @@
 """The C++ kernels."""
 
-import dataclasses
 import os
 
 import numpy as np
@@ -12,6 +11,7 @@ from jax_aclnn._core.backend import Backend, Call, Target
 from jax_aclnn._core.dtypes import HALVES, exceeds
 from jax_aclnn._core.partition import Result
 
+_ON_EDGES = ("edge_reduce", "edge_dots")
 _MOST_UNSORTED_COLUMNS = 32
 
 
@@ -28,10 +28,11 @@ class Cpu(Backend):
         return has_kernel(call)
 
     def run(self, call: Call) -> list[Array]:
-        if "receivers" in call.operands and _is_worth_sorting(call):
-            call = dataclasses.replace(call, operands={**call.operands, **_sorted_edges(call)})
-        elif call.attributes.get("senders_count_up"):
-            call = call.without("senders")
+        if call.handler in _ON_EDGES:
+            if _is_worth_sorting(call):
+                call = call.with_operands(**_sorted_edges(call))
+            elif call.number("senders_count_up"):
+                call = call.with_operands(senders=None)
         return call.emit(call.handler)
 
     def describe(self) -> dict[str, object]:
@@ -43,7 +44,7 @@ class Cpu(Backend):
 
 
 def has_kernel(call: Call) -> bool:
-    if call.handler in ("edge_reduce", "edge_dots", "segment_softmax"):
+    if call.handler in (*_ON_EDGES, "segment_softmax"):
         named = dict(call.present())
         senders = named["rows"].shape[call.number("axis")] if "rows" in named else 0
         adds_to_halves = "start" in named and named["start"].dtype in HALVES

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_aclnn._core.dtypes import INEXACT, INTEGERS, VALUES, exceeds, widened
+from jax_aclnn._core.dtypes import FLOATS, INEXACT, INTEGERS, VALUES, exceeds, widened
 
 # An array of JAX or NumPy, a Python scalar, or nested lists of those.
 ArrayInput = Any
@@ -217,6 +217,12 @@ def as_values(op: str, operands: dict[str, ArrayInput], least: Any = bool) -> li
     return [firm[n] if n in firm else as_dtype(op, n, x, dtype) for n, x in operands.items()]
 
 
+def as_floats(op: str, name: str, x: ArrayInput, allowed: tuple[np.dtype, ...] = FLOATS) -> Array:
+    (array,) = as_values(op, {name: x}, least=float)
+    check_dtype(op, name, array, allowed)
+    return array
+
+
 def as_weighted(
     op: str, name: str, x: ArrayInput, weights_name: str, weights: ArrayInput | None
 ) -> tuple[Array, Array | None]:
@@ -313,6 +319,10 @@ def as_kernel_integers(op: str, name: str, ids: Array) -> Array:
     if ids.dtype not in INTEGERS:
         raise TypeError(f"{op}: {name} must have an integer dtype, got {ids.dtype}")
     return ids.astype("int32") if ids.dtype.itemsize < 4 else ids
+
+
+def as_integers(op: str, name: str, x: ArrayInput) -> Array:
+    return as_kernel_integers(op, name, as_indices(op, name, x))
 
 
 def prepare_ids(op: str, name: str, ids: Array, mode: str, bound: int) -> tuple[Array, Raises]:

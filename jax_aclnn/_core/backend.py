@@ -26,13 +26,7 @@ class Call:
     operands: Mapping[str, Array | Sequence[Array] | None]
     results: Sequence[Result]  # Each overwrites the operand that it replaces, if that is present.
     attributes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-
-    @property
-    def can_raise(self) -> bool:
-        """Whether its handler checks ids or offsets, or reports what another check has found."""
-        has_offsets = self.operands.get("offsets") is not None
-        reports = not self.attributes.keys().isdisjoint(["subject", "features"])
-        return has_offsets or reports or self.attributes.get("out_of_range", "ignore") != "ignore"
+    can_raise: bool = False  # Its handler checks ids or offsets, or reports what a check has found.
 
     def present(self) -> list[tuple[str, Array]]:
         return [(name, x) for name, value in self.operands.items() for x in jax.tree.leaves(value)]
@@ -44,8 +38,11 @@ class Call:
     def number(self, attribute: str) -> int:
         return int(self.attributes[attribute])
 
-    def without(self, operand: str) -> "Call":
-        return dataclasses.replace(self, operands={**self.operands, operand: None})
+    def with_operands(self, **operands: Array | None) -> "Call":
+        return dataclasses.replace(self, operands={**self.operands, **operands})
+
+    def with_attributes(self, **attributes: Any) -> "Call":
+        return dataclasses.replace(self, attributes={**self.attributes, **attributes})
 
     def emit(self, target: str) -> list[Array]:
         """The results, from the custom call `jax_aclnn_<target>`."""

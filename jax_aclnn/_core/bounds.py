@@ -4,8 +4,9 @@ An op needs one if it has no kernel, or if it runs on several devices.
 """
 
 import dataclasses
+import functools
 import math
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +20,10 @@ from jax_aclnn._core.backend import Call
 from jax_aclnn._core.divergence import Flow, enclosing_control_flow
 from jax_aclnn._core.dtypes import INEXACT, exceeds
 from jax_aclnn._core.partition import Result, Signature, labels
-from jax_aclnn._core.primitive import Batch, Operands, Params, Primitive, Tangents
+from jax_aclnn._core.primitive import Operands, Params, Primitive, Tangents
 from jax_aclnn._core.site import Site
+
+Subject = Literal["index", "offsets", "rows"]
 
 
 def in_range(ids: Array, bound: int) -> Array:
@@ -68,14 +71,18 @@ class CheckOperands(Operands):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CheckParams(Params):
-    subject: Literal["index", "offsets", "rows"]
+    """For offsets, `raises` is what the op that has them does about its ids."""
+
+    subject: Subject
     bound: int  # For "rows", the bits of a code.
-    hidden_axes: int  # Leading axes from `vmap`. A position leaves out those of size 1.
-    raises: Raises = True  # For offsets, this is what the op that has them does about its ids.
+    hidden_axes: int = 0  # Leading axes from `vmap`. A position leaves out those of size 1.
     advice: str = ""  # For the error of an op that has no `out_of_range`.
 
-    def attributes(self) -> dict[str, int | str]:
+    def attributes(self) -> dict[str, Any]:
         return {"bound": self.bound} | ({"advice": self.advice} if self.advice else {})
+
+    def under_vmap(self) -> Self:
+        return self.but(hidden_axes=self.hidden_axes + 1)
 
     def describe(self, shape: tuple[int, ...], at: dict[int, Array]) -> tuple[list[Array], Any]:
         """The numbers and the attributes that tell the handler "report" of a value's place."""
@@ -95,11 +102,6 @@ class Check(Primitive[CheckOperands, CheckParams]):
     def jvp(self, x: CheckOperands, dx: Tangents, p: CheckParams) -> tuple[Array, None]:
         return self(x, p), None
 
-    def batch(
-        self, batch: Batch[CheckOperands], x: CheckOperands, p: CheckParams
-    ) -> tuple[Array, int]:
-        return self(batch.all_stacked(), p.but(hidden_axes=p.hidden_axes + 1)), 0
-
     def lower(self, site: Site, x: CheckOperands, p: CheckParams) -> Array:
         if not is_checked(site, x.ids, p):
             return x.ids
@@ -109,13 +111,9 @@ class Check(Primitive[CheckOperands, CheckParams]):
             return x.ids + report_first(site, bad_offsets(x.ids, p.bound), x.ids, p)
         if not site.one_device or site.backend.waits_to_raise:
             return x.ids + report_first(site, is_error(x.ids, p.bound, p.raises), x.ids, p)
-        own: dict[str, int | str] = {
-            "hidden_axes": p.hidden_axes,
-            "out_of_range": mode_of(p.raises),
-        }
+        own = p.attributes() | {"hidden_axes": p.hidden_axes, "out_of_range": mode_of(p.raises)}
         zero = Result("zero", (), x.ids.dtype, ())
-        call = Call(self.name, p.op, {"ids": x.ids}, [zero], p.attributes() | own)
-        return x.ids + site.run(call)[0]
+        return x.ids + site.run(Call(self.name, p.op, x.by_name(), [zero], own, can_raise=True))[0]
 
     def checks(self, x: CheckOperands, p: CheckParams) -> list[Array]:
         return [self(x, p)]
@@ -186,6 +184,7 @@ def report_first(site: Site, bad: Array, values: Array, p: CheckParams) -> Array
         {"finding": jnp.stack([found.astype(counter), *place]), "value": value},
         [Result("zero", (), values.dtype, ())],
         p.attributes() | attributes,
+        can_raise=True,
     )
     if site.one_device:
         return site.run(call)[0]
@@ -194,24 +193,14 @@ def report_first(site: Site, bad: Array, values: Array, p: CheckParams) -> Array
     )
 
 
-def checked_ids(
-    ids: Array, bound: int, hidden_axes: int, p: Params, advice: str = "", *, raises: Raises = True
+def checked(
+    subject: Subject, values: Array, bound: int, hidden_axes: int, p: Params, advice: str = ""
 ) -> Array:
-    own = CheckParams(
-        op=p.op, backend=p.backend, subject="index", bound=bound, hidden_axes=hidden_axes
-    )
-    return check_p(CheckOperands(ids), own.but(advice=advice, raises=raises))
+    """Returns `values`, after a check for the op of `p`. Offsets need one even if ids do not."""
+    if not p.raises and subject != "offsets":
+        return values
+    own = CheckParams(op=p.op, backend=p.backend, raises=p.raises, subject=subject, bound=bound)
+    return check_p(CheckOperands(values), own.but(hidden_axes=hidden_axes, advice=advice))
 
 
-def checked_offsets(
-    offsets: Array, length: int, hidden_axes: int, p: Params, *, raises: Raises
-) -> Array:
-    own = CheckParams(
-        op=p.op, backend=p.backend, subject="offsets", bound=length, hidden_axes=hidden_axes
-    )
-    return check_p(CheckOperands(offsets), own.but(raises=raises))
-
-
-def checked_rows(faults: Array, bits: int, p: Params) -> Array:
-    own = CheckParams(op=p.op, backend=p.backend, subject="rows", bound=bits, hidden_axes=0)
-    return check_p(CheckOperands(faults), own)
+checked_ids = functools.partial(checked, "index")

@@ -19,14 +19,15 @@ if TYPE_CHECKING:
 
 def lower(op: "Primitive[X, P]", site: Site, x: "X", p: "P") -> "Results":
     """Checks ids in the one way that the site allows, and goes on to `shard`."""
-    if site.backend.checks(asked_to_raise=op.ignoring(p) != p):
+    unchecked = p.but(raises=False)
+    if site.backend.checks(asked_to_raise=bool(p.raises)):
         if site.is_whole and not site.backend.waits_to_raise and site.supports(op.call(x, p)):
             return dispatch(site, op, x, p)  # The kernel checks each id as it reads it.
-        result = shard(op, site, x, op.ignoring(p), lambda x: op.checked(x, p))
+        result = shard(op, site, x, unchecked, lambda x: op.checked(x, p))
         if not site.backend.marks:
             return result
     else:
-        result = shard(op, site, x, op.ignoring(p))
+        result = shard(op, site, x, unchecked)
     return jax.tree.map(shard_as, op.marked(result, x, p.but(backend=site.backend)), result)
 
 
@@ -59,7 +60,7 @@ def dispatch(site: Site, op: "Primitive[X, P]", x: "X", p: "P") -> "Results":
         return op.portable(x, p.but(backend=site.backend))
     if (work := op.work(x, p)) and (faster := site.backend.faster_for(call, work)):
         checked = op.checked(x, p) if call.can_raise else x
-        return op.portable(checked, op.ignoring(p).but(backend=faster))
+        return op.portable(checked, p.but(raises=False, backend=faster))
     return _as_results(op, site.run(call))
 
 

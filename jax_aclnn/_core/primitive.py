@@ -13,6 +13,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir, xla
 
 from jax_aclnn._core import lowering
+from jax_aclnn._core.arguments import Raises
 from jax_aclnn._core.arrays import mesh_in_context, mesh_of, shard_as, vary_alike
 from jax_aclnn._core.backend import TARGET_PREFIX, Backend, Call, Work
 from jax_aclnn._core.partition import INDEXED, Plan, Signature, result_types
@@ -70,14 +71,21 @@ STAND_IN = "accelerate"
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Params(Record):
-    """Derivatives inherit these two, so they name the same op and run on the same back end."""
+    """Derivatives inherit these, so they name the same op and run on the same back end."""
 
     op: str  # The public function to name in errors.
     backend: Backend
+    # Whether a bad id is an error, or is skipped. The public functions have already applied "wrap".
+    raises: Raises = False
+    in_place: bool = True  # If false, a handler copies the operand that a result replaces.
 
     def attributes(self) -> dict[str, Any]:
         """What a handler is told of them."""
         return {}
+
+    def under_vmap(self) -> Self:
+        """The parameters for operands that have gained a leading axis."""
+        return self
 
 
 X = TypeVar("X", bound=Operands)
@@ -157,7 +165,12 @@ class Primitive(Generic[X, P]):
 
     def call(self, x: X, p: P) -> Call:
         """The call of its handler."""
-        return Call(self.name, p.op, x.by_name(), self.signature(x, p).results, p.attributes())
+        results = self.signature(x, p).results
+        results = results if p.in_place else [each._replace(replaces=None) for each in results]
+        return Call(self.name, p.op, x.by_name(), results, p.attributes(), self.can_raise(x, p))
+
+    def can_raise(self, x: X, p: P) -> bool:
+        return bool(p.raises)
 
     def work(self, x: X, p: P) -> Work | None:
         """What the call costs, or None if its kernel always beats its portable form."""
@@ -167,7 +180,12 @@ class Primitive(Generic[X, P]):
 
     def jvp(self, x: X, dx: Tangents, p: P) -> tuple[Results, Results]:
         """The result and its tangent. None stands for a tangent of zero."""
-        raise NotImplementedError
+        return jvp_of(lambda moved: self.portable(moved, p), x, dx)
+
+    def multilinear_tangent(self, x: X, dx: Tangents, p: P) -> Array | None:
+        """The tangent of the first result, if that is linear in each operand of `dx` by itself."""
+        terms = [jax.tree.leaves(self(x.but(**{name: d}), p))[0] for name, d in dx.items()]
+        return sum(terms[1:], terms[0]) if terms else None
 
     def transpose(self, cotangent: Results, x: X, linear: Tangents, p: P) -> Tangents:
         """The cotangents of the operands that `linear` names.
@@ -178,7 +196,7 @@ class Primitive(Generic[X, P]):
 
     def batch(self, batch: Batch[X], x: X, p: P) -> tuple[Results, int | None]:
         """The result, and its mapped axis."""
-        raise NotImplementedError
+        return self(batch.all_stacked(), p.under_vmap()), 0
 
     def one_by_one(self, batch: Batch[X], x: X, p: P) -> tuple[Results, int]:
         """A batching rule that loops over the mapped axis."""
@@ -195,10 +213,6 @@ class Primitive(Generic[X, P]):
         """For `ja.guard`: arrays that cost little, and that cannot be had without those checks."""
         pairs = zip(x.flatten()[1], self.checked(x, p).flatten()[1], strict=True)
         return [checked for given, checked in pairs if checked is not given]
-
-    def ignoring(self, p: P) -> P:
-        """The parameters for ids that have been checked, or that cannot be."""
-        return p
 
     def marked(self, result: Results, x: X, p: P) -> Results:
         """For a back end that cannot raise: the result, with NaN or the like for each bad id."""
@@ -272,6 +286,23 @@ class Primitive(Generic[X, P]):
             with mesh_in_context(mesh_of(arrays)):
                 result, dim = self.batch(batch, x, params)
         return result, [dim] * len(result) if self.multiple_results else dim
+
+
+def jvp_of(function: Callable[[X], Results], x: X, dx: Tangents) -> tuple[Results, Results]:
+    """`jax.jvp` by the operands that have a tangent. The tangent of an integer result is None."""
+    named = x.by_name()
+
+    def paired(choose: Callable[[Any, Array], Any], moving: Tangents) -> dict[str, Any]:
+        given = {name: named[name] for name in moving}
+        return jax.tree.map(choose, dict(moving), given, is_leaf=lambda each: each is None)
+
+    def of_moving(moved: Tangents) -> Results:
+        return function(x.from_names(named | paired(lambda a, b: b if a is None else a, moved)))
+
+    with mesh_in_context(mesh_of(x.flatten()[1])):
+        primals = paired(lambda d, own: None if d is None else own, dx)
+        results, tangents = jax.jvp(of_moving, [primals], [dict(dx)])
+    return results, jax.tree.map(lambda d: None if d.dtype == jax.float0 else d, tangents)
 
 
 _OURS: dict[core.Primitive, Primitive[Any, Any]] = {}

@@ -1,7 +1,7 @@
 """The surroundings of a primitive while it is lowered."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -67,24 +67,26 @@ class Site:
 
     def run(self, call: Call) -> list[Array]:
         """Calls a handler. If it can raise for an id or an offset, its error names the scope."""
-        if self.scope and call.can_raise:
-            call = dataclasses.replace(call, attributes={**call.attributes, "scope": self.scope})
-        return self.backend.run(call)
+        names_scope = self.scope and call.can_raise
+        return self.backend.run(call.with_attributes(scope=self.scope) if names_scope else call)
+
+    def on_each_device(self, function: Callable[[Any], Any], operands: Any) -> Any:
+        """Runs all of `function` on every device. XLA would not partition a custom call, and would
+        run a callback on the first device only."""
+        axes = {*self.mesh.explicit_axes, *self.mesh.auto_axes}
+        whole: Any = {"in_specs": PartitionSpec(), "out_specs": PartitionSpec(), "check_vma": False}
+        mapped = axes and jax.shard_map(function, mesh=self.mesh, axis_names=axes, **whole)
+        return (mapped or function)(operands)
 
     def run_together(self, call: Call) -> Array:
         """Runs a call on scalars on every device, and then sums its result in a collective."""
         axes = (*self.mesh.explicit_axes, *self.mesh.auto_axes)
 
         def on_device(operands: Mapping[str, Any]) -> Array:
-            (result,) = self.run(dataclasses.replace(call, operands=operands))
+            (result,) = self.run(call.with_operands(**operands))
             return result if self.manual_axes else lax.psum(result, axes)
 
-        if axes:  # XLA would run a callback on the first device only.
-            specs: Any = {"in_specs": PartitionSpec(), "out_specs": PartitionSpec()}
-            on_device = jax.shard_map(
-                on_device, mesh=self.mesh, axis_names=set(axes), check_vma=False, **specs
-            )
-        result = on_device(call.operands)
+        result = self.on_each_device(on_device, call.operands)
         return lax.psum(result, self.manual_axes) if self.manual_axes else result
 
     def whole_along(self, x: Array, axis: int) -> Array:

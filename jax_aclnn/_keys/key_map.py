@@ -182,7 +182,7 @@ def _same_on_all_devices(op: str, keys: Array) -> Array:
     if not axes or keys.size == 0:
         return keys
     differ = (lax.pmax(keys, axes) != keys).any().astype("uint32")
-    p = Params(op=f"{op}, whose keys differ between devices", backend=BACKENDS["cpu"])
+    p = Params(op=f"{op}, whose keys differ between devices", backend=BACKENDS["cpu"], raises=True)
     advice = (
         "Under pmap or shard_map(check_vma=False), every device must insert the same keys. "
         "Gather them with jax.lax.all_gather, or call insert outside."

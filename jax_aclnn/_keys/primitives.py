@@ -3,10 +3,8 @@
 import dataclasses
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
-from jax.sharding import PartitionSpec
 
 from jax_aclnn._core.arrays import replicated
 from jax_aclnn._core.partition import Result, Signature, labels
@@ -53,16 +51,11 @@ class _OnKeys(Primitive[Keyed, Any]):
     def lower(self, site: Site, x: Keyed, p: Params) -> list[Array]:
         if not (site.automatic and site.mesh.auto_axes and site.backend.supports(self.call(x, p))):
             return super().lower(site, x, p)
-        # XLA cannot partition a custom call, so each device makes the whole call.
         names, arrays = x.flatten()
-        return jax.shard_map(
-            lambda each: site.backend.run(self.call(x.unflatten(names, each), p)),
-            mesh=site.mesh,
-            axis_names={*site.mesh.explicit_axes, *site.mesh.auto_axes},
-            in_specs=(PartitionSpec(),),
-            out_specs=PartitionSpec(),
-            check_vma=False,
-        )(list(map(replicated, arrays)))
+        return site.on_each_device(
+            lambda each: site.run(self.call(x.unflatten(names, each), p)),
+            [*map(replicated, arrays)],
+        )
 
 
 class FindKeys(_OnKeys):

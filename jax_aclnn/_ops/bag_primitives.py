@@ -22,10 +22,10 @@ from jax import Array, lax
 
 from jax_aclnn._core.arrays import resharded, spec_of, zeros_like
 from jax_aclnn._core.backend import Work
-from jax_aclnn._core.bounds import bad_offsets, checked_offsets, fill_where, is_error
+from jax_aclnn._core.bounds import bad_offsets, checked, fill_where, is_error
 from jax_aclnn._core.dtypes import HALVES, widened
 from jax_aclnn._core.partition import INDEXED, Labels, Plan, Result, Signature, labels
-from jax_aclnn._core.primitive import Batch, Dispatch, Primitive, Tangents
+from jax_aclnn._core.primitive import Batch, Dispatch, Tangents
 from jax_aclnn._core.site import Site
 from jax_aclnn._core.workarounds import accumulate, shard_like
 from jax_aclnn._ops import indexed
@@ -105,19 +105,6 @@ def _dtype(x: Bags, p: BagParams) -> np.dtype:
     return np.dtype("float32") if p.bits else widened(x.table.dtype) if p.widens else x.table.dtype
 
 
-def _bilinear_tangent(op: Primitive[B, BagParams], x: B, dx: Tangents, p: BagParams) -> Array:
-    terms = [op(x.but(**{name: tangent}), p) for name, tangent in dx.items()]
-    return sum(terms[1:], terms[0])
-
-
-def _read_under_vmap(
-    op: Primitive[B, BagParams], batch: Batch[B], p: BagParams
-) -> tuple[Array, int]:
-    if not batch.maps("table"):  # More lists for one table.
-        return op(batch.all_stacked(p.axis, but="table"), p), p.axis
-    return op(batch.all_stacked(), p.but(axis=p.axis + 1)), 0
-
-
 def _for_row_shards(plan: Plan, x: B, p: BagParams) -> tuple[B, BagParams]:
     """Settles padding and the count of a mean, which are matters of the whole table."""
     if not (axes := plan.axes_of(INDEXED)):
@@ -131,10 +118,21 @@ class OnBags(Indexed[B, BagParams]):
     def checked(self, x: B, p: BagParams) -> B:
         if x.offsets is None:
             return super().checked(x, p)
-        offsets = checked_offsets(x.offsets, x.ids.shape[-1], p.axis, p, raises=p.raises)
+        offsets = checked("offsets", x.offsets, x.ids.shape[-1], p.axis, p)
         positions = lax.broadcasted_iota(offsets.dtype, x.ids.shape, x.ids.ndim - 1)
         ends = resharded(offsets[..., -1:], (*spec_of(x.ids)[:-1], None), x.ids)
         return super().checked(x.but(ids=jnp.where(positions < ends, x.ids, 0), offsets=offsets), p)
+
+    def can_raise(self, x: B, p: BagParams) -> bool:
+        return bool(p.raises) or x.offsets is not None
+
+    def batch(self, batch: Batch[B], x: B, p: BagParams) -> tuple[Array, int | None]:
+        if batch.maps("table") or self is bag_backward_p:
+            return super().batch(batch, x, p)
+        return self(batch.all_stacked(p.axis, but="table"), p), p.axis  # More lists for one table.
+
+    def on_shard(self, plan: Plan, run: Dispatch, x: B, p: BagParams) -> Array:
+        return super().on_shard(plan, run, *_for_row_shards(plan, x, p))
 
     def work(self, x: B, p: BagParams) -> Work:
         row, size = math.prod(x.table.shape[p.axis + 1 :]), x.table.dtype.itemsize
@@ -181,15 +179,12 @@ class EmbeddingBag(OnBags[Bags]):
             x, p = x.but(positions=positions), p.but(mode="pick")
         if "table" in dx:
             dx = {**dx, "table": shard_like(dx["table"], x.table, p)}
-        return self(x, p), _bilinear_tangent(self, x, dx, p)
+        return self(x, p), self.multilinear_tangent(x, dx, p)
 
     def transpose(self, cotangent: Array, x: Bags, linear: Tangents, p: BagParams) -> Tangents:
         if "table" in linear:
             return {"table": _table_gradient(PooledBags.of(x, cotangent), p, linear["table"])}
         return {"weights": _weights_gradient(PooledBags.of(x, cotangent), p)}
-
-    def batch(self, batch: Batch[Bags], x: Bags, p: BagParams) -> tuple[Array, int]:
-        return _read_under_vmap(self, batch, p)
 
     def marked(self, result: Array, x: Bags, p: BagParams) -> Array:
         if p.mode == "argmax":
@@ -207,12 +202,12 @@ class EmbeddingBag(OnBags[Bags]):
         return result
 
     def on_shard(self, plan: Plan, run: Dispatch, x: Bags, p: BagParams) -> Array:
-        x, p = _for_row_shards(plan, x, p)
-        if plan.axes_of(INDEXED) and p.mode in ("max", "argmax"):
-            return self._maximum_over_devices(plan, run, indexed.on_own_rows(plan, x, p), p)
-        if plan.axes_of(INDEXED) and p.mode == "sum":  # Only the total of the devices is rounded.
+        if not plan.axes_of(INDEXED) or p.mode == "pick":
+            return super().on_shard(plan, run, x, p)
+        if p.mode in ("sum", "mean"):  # Only the total of the devices is rounded.
             return super().on_shard(plan, run, x, p.but(widens=True)).astype(_dtype(x, p))
-        return super().on_shard(plan, run, x, p)
+        x, p = _for_row_shards(plan, x, p)
+        return self._maximum_over_devices(plan, run, indexed.on_own_rows(plan, x, p), p)
 
     def _maximum_over_devices(self, plan: Plan, run: Dispatch, x: Bags, p: BagParams) -> Array:
         axes = plan.axes_of(INDEXED)
@@ -300,12 +295,6 @@ class EmbeddingBagBackward(OnBags[PooledBags]):
             found["weights"] = _weights_gradient(x, p)
         return found
 
-    def batch(self, batch: Batch[PooledBags], x: PooledBags, p: BagParams) -> tuple[Array, int]:
-        return self(batch.all_stacked(), p.but(axis=p.axis + 1)), 0
-
-    def on_shard(self, plan: Plan, run: Dispatch, x: PooledBags, p: BagParams) -> Array:
-        return super().on_shard(plan, run, *_for_row_shards(plan, x, p))
-
 
 class EmbeddingBagDots(OnBags[PooledBags]):
     """The gradient of the weights."""
@@ -322,8 +311,8 @@ class EmbeddingBagDots(OnBags[PooledBags]):
         rows = _rows(x, bags, p)
         return jnp.where(bags.counted, (rows * bags.spread(x.pooled.astype(rows.dtype))).sum(-1), 0)
 
-    def jvp(self, x: PooledBags, dx: Tangents, p: BagParams) -> tuple[Array, Array]:
-        return self(x, p), _bilinear_tangent(self, x, dx, p)
+    def jvp(self, x: PooledBags, dx: Tangents, p: BagParams) -> tuple[Array, Array | None]:
+        return self(x, p), self.multilinear_tangent(x, dx, p)
 
     def transpose(
         self, cotangent: Array, x: PooledBags, linear: Tangents, p: BagParams
@@ -331,12 +320,6 @@ class EmbeddingBagDots(OnBags[PooledBags]):
         if "pooled" in linear:
             return {"pooled": bag_p(x.bags().but(weights=cotangent), p)}
         return {"table": _table_gradient(x.but(weights=cotangent), p)}
-
-    def batch(self, batch: Batch[PooledBags], x: PooledBags, p: BagParams) -> tuple[Array, int]:
-        return _read_under_vmap(self, batch, p)
-
-    def on_shard(self, plan: Plan, run: Dispatch, x: PooledBags, p: BagParams) -> Array:
-        return super().on_shard(plan, run, *_for_row_shards(plan, x, p))
 
 
 bag_p, bag_backward_p, bag_dots_p = EmbeddingBag(), EmbeddingBagBackward(), EmbeddingBagDots()

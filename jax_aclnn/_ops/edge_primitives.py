@@ -12,16 +12,15 @@ only the cells that tie for it.
 
 import dataclasses
 import math
-from typing import Literal
+from typing import Literal, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_aclnn._core.arguments import Raises
 from jax_aclnn._core.arrays import positions_along, reshaped_from, shard_as, spec_of
-from jax_aclnn._core.backend import Call, Work
+from jax_aclnn._core.backend import Work
 from jax_aclnn._core.bounds import checked_ids, fill_where, in_range, is_error, mode_of, skipping
 from jax_aclnn._core.dtypes import HALVES, as_widened, widened
 from jax_aclnn._core.partition import Labels, Plan, Result, Signature, labels
@@ -29,12 +28,7 @@ from jax_aclnn._core.primitive import Batch, Dispatch, Operands, Params, Primiti
 from jax_aclnn._core.site import Site
 from jax_aclnn._core.workarounds import accumulate, is_zeros, must_survive
 from jax_aclnn._ops import portable
-from jax_aclnn._ops.embedding_primitives import (
-    as_scatter,
-    embedding_p,
-    for_rows,
-    index_add_p,
-)
+from jax_aclnn._ops.embedding_primitives import as_scatter, embedding_p, for_rows, index_add_p
 from jax_aclnn._ops.indexed import Read, Write
 
 
@@ -58,13 +52,11 @@ class Edges(Operands):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EdgeParams(Params):
     bound: int
-    raises: Raises
     reduce: Literal["sum", "max", "min"] = "sum"
     counts_ties: bool = False  # A second result then has how many edges tie for each cell.
     reversed: bool = False
     senders_count_up: bool = False  # From 0, one for each row. Only a maximum or a minimum uses it.
     axis: int = 0
-    in_place: bool = True  # If false, the kernel copies `start`.
     row: tuple[int, ...] | None = None  # While a sum is lowered: the shape of the result's rows.
 
     def attributes(self) -> dict[str, int | str]:
@@ -76,6 +68,9 @@ class EdgeParams(Params):
             "senders_count_up": int(self.senders_count_up and self.reduce != "sum"),
             "out_of_range": mode_of(self.raises),
         }
+
+    def under_vmap(self) -> Self:
+        return self.but(axis=self.axis + 1)
 
 
 _PER_NODE = ("rows", "pooled", "sender_keys", "receiver_keys")
@@ -157,12 +152,8 @@ class OnEdges(Primitive[Edges, EdgeParams]):
     operands = Edges
 
     def checked(self, x: Edges, p: EdgeParams) -> Edges:
-        if not p.raises:
-            return x
-        return x.but(
-            senders=checked_ids(x.senders, x.rows.shape[p.axis], p.axis, p, raises=p.raises),
-            receivers=checked_ids(x.receivers, p.bound, p.axis, p, raises=p.raises),
-        )
+        senders = checked_ids(x.senders, x.rows.shape[p.axis], p.axis, p)
+        return x.but(senders=senders, receivers=checked_ids(x.receivers, p.bound, p.axis, p))
 
     def work(self, x: Edges, p: EdgeParams) -> Work:
         row, size = math.prod(x.rows.shape[-2:]), x.rows.dtype.itemsize
@@ -170,12 +161,6 @@ class OnEdges(Primitive[Edges, EdgeParams]):
         is_exact = p.reversed and x.rows.dtype not in HALVES  # Both add a gradient in order.
         table = 0 if p.reversed else x.rows.size * size
         return Work("pool", x.senders.size * row * size, row, filled, is_exact, table)
-
-    def ignoring(self, p: EdgeParams) -> EdgeParams:
-        return p.but(raises=False)
-
-    def batch(self, batch: Batch[Edges], x: Edges, p: EdgeParams) -> tuple[Array, int]:
-        return self(batch.all_stacked(), p.but(axis=p.axis + 1)), 0
 
 
 class EdgeReduce(OnEdges):
@@ -194,12 +179,6 @@ class EdgeReduce(OnEdges):
         shape = _pooled_shape(x, p)
         results = ["pooled", "ties"][: 1 + p.counts_ties]
         return Signature(names, [Result(name, shape, dtype, names["rows"]) for name in results])
-
-    def call(self, x: Edges, p: EdgeParams) -> Call:
-        call = super().call(x, p)
-        if p.in_place:
-            return call
-        return dataclasses.replace(call, results=[call.results[0]._replace(replaces=None)])
 
     def portable(self, x: Edges, p: EdgeParams) -> list[Array]:
         edges = _PerEdge(x, p)
@@ -226,12 +205,10 @@ class EdgeReduce(OnEdges):
         keys = lax.stop_gradient(
             {"sender_keys": as_widened(x.rows), "receiver_keys": best, "key_weights": x.weights}
         )
-        tied, linear = (
-            x.but(rows=as_widened(x.rows), **keys),
-            p.but(reduce="sum", counts_ties=False),
-        )
-        terms = [self(tied.but(**{name: as_widened(d)}), linear)[0] for name, d in moving.items()]
-        tangent = sum(terms[1:], terms[0]) / jnp.maximum(ties, 1)
+        tied = x.but(rows=as_widened(x.rows), **keys)
+        linear = p.but(reduce="sum", counts_ties=False)
+        total = self.multilinear_tangent(tied, jax.tree.map(as_widened, moving), linear)
+        tangent = None if total is None else total / jnp.maximum(ties, 1)
         return [best, ties][: 1 + p.counts_ties], [tangent, None][: 1 + p.counts_ties]
 
     def transpose(
@@ -298,8 +275,8 @@ class EdgeDots(OnEdges):
         return edges.where_counted(products).sum(-1)
 
     def jvp(self, x: Edges, dx: Tangents, p: EdgeParams) -> tuple[Array, Array | None]:
-        terms = [self(x.but(**{name: dx[name]}), p) for name in ("rows", "pooled") if name in dx]
-        return self(x, p), sum(terms[1:], terms[0]) if terms else None
+        moving = {name: dx[name] for name in ("rows", "pooled") if name in dx}
+        return self(x, p), self.multilinear_tangent(x, moving, p)
 
     def transpose(self, cotangent: Array, x: Edges, linear: Tangents, p: EdgeParams) -> Tangents:
         assert x.pooled is not None
@@ -308,7 +285,7 @@ class EdgeDots(OnEdges):
             return {"rows": _reversed(weighted, p, x.pooled)}
         return {"pooled": edge_reduce_p(weighted, p)[0]}
 
-    def batch(self, batch: Batch[Edges], x: Edges, p: EdgeParams) -> tuple[Array, int]:
+    def batch(self, batch: Batch[Edges], x: Edges, p: EdgeParams) -> tuple[Array, int | None]:
         """Where it can, it joins the examples' graphs into one, and so repeats no unmapped rows."""
         is_sharded = any(any(spec_of(each)) for each in x.flatten()[1])
         if p.axis or p.raises or x.sender_keys is not None or is_sharded:
@@ -322,10 +299,8 @@ class EdgeDots(OnEdges):
                 own, table = skipping(shifted, ~in_range(own, count)), lax.collapse(table, 0, 2)
             return table, own
 
-        (rows, senders), (pooled, receivers) = (
-            joined("rows", "senders"),
-            joined("pooled", "receivers"),
-        )
+        rows, senders = joined("rows", "senders")
+        pooled, receivers = joined("pooled", "receivers")
         edges = Edges(rows, senders.ravel(), receivers.ravel(), pooled=pooled)
         dots = self(edges, p.but(bound=len(pooled)))
         return dots.reshape(*senders.shape, dots.shape[-1]), 0

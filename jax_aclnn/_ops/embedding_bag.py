@@ -1,6 +1,6 @@
 """`embedding_bag`: a lookup that reduces its rows as it reads them."""
 
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -81,6 +81,14 @@ def embedding_bag(
     )
 
 
+def pooled_by_layer(layer: Any, table: Array, ids: ArrayInput, offsets: Any, weights: Any) -> Array:
+    """`embedding_bag`, with the options that a layer holds, and with weights of any float dtype."""
+    names = ("mode", "include_last_offset", "padding_idx", "out_of_range")
+    options = {name: getattr(layer, name) for name in names}
+    weights = None if weights is None else jnp.asarray(weights, widened(table.dtype))
+    return embedding_bag(table, ids, offsets, per_sample_weights=weights, **options)
+
+
 def as_weights(op: str, name: str, weights: ArrayInput, dtype: np.dtype) -> Array:
     """For values of `dtype`. An array must have that dtype, or float32 beside a half type."""
     if arguments.adapts(weights):
@@ -130,16 +138,6 @@ def _embedding_bag(
     p = BagParams(
         op=_OP, backend=current_backend(), axis=0, raises=raises, mode=mode, padding=padding
     )
-    return _pool(weight, ids, offsets, factors, p)
-
-
-def _pool(
-    weight: Array | QuantizedTable,
-    ids: Array,
-    offsets: Array | None,
-    factors: Array | None,
-    p: BagParams,
-) -> Array:
     if isinstance(weight, QuantizedTable):
         bags = Bags(whole_along(weight.data, 1), ids, offsets, factors)
         return quantized_bag_p(bags, p.but(bits=weight.bits))

@@ -15,19 +15,12 @@ from jax import Array, lax
 from jax_aclnn._core.arrays import positions_along, replicated, zeros_like
 from jax_aclnn._core.backend import Call, Work
 from jax_aclnn._core.bounds import mark_of, skipping
-from jax_aclnn._core.partition import (
-    INDEXED,
-    Labels,
-    Result,
-    Signature,
-    labels,
-    unless_broadcast,
-)
+from jax_aclnn._core.partition import INDEXED, Labels, Result, Signature, labels, unless_broadcast
 from jax_aclnn._core.primitive import Batch, Tangents
 from jax_aclnn._core.site import Site
 from jax_aclnn._core.workarounds import accumulate, on_bits, order_after, shard_like
 from jax_aclnn._ops import indexed, portable
-from jax_aclnn._ops.indexed import Indexed, IndexParams, Read, Write
+from jax_aclnn._ops.indexed import Adds, Indexed, IndexParams, Read, Write, Writes
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,7 +34,7 @@ class RowParams(IndexParams):
 
 def for_rows(p: Any) -> RowParams:
     """The parameters with which another primitive reads or adds rows, whose ids it has checked."""
-    return RowParams(op=p.op, backend=p.backend, axis=p.axis, raises=False)
+    return RowParams(op=p.op, backend=p.backend, axis=p.axis)
 
 
 def _labels(x: Read, axis: int, count: Labels | None = None) -> dict[str, Labels]:
@@ -71,11 +64,6 @@ def as_scatter(x: Write, axis: int) -> tuple[Write, lax.ScatterDimensionNumbers]
     paired, row = tuple(range(axis)), tuple(range(axis + 1, values.ndim))
     axes = lax.ScatterDimensionNumbers(row, (axis,), (axis,), paired, paired)
     return Write(x.table, ids, values), axes
-
-
-def _write_under_vmap(batch: Batch[Write], p: RowParams) -> tuple[Write, RowParams]:
-    x = Write(batch.stacked("table"), batch.broadcastable("ids"), batch.stacked("values"))
-    return x, p.but(axis=p.axis + 1)
 
 
 class Embedding(Indexed[Read, RowParams]):
@@ -125,7 +113,7 @@ class Embedding(Indexed[Read, RowParams]):
         if not batch.maps("table"):  # More ids for one table.
             return self(x.but(ids=batch.stacked("ids", p.axis)), p), p.axis
         x = Read(batch.stacked("table"), batch.broadcastable("ids"))
-        return self(x, p.but(axis=p.axis + 1)), 0
+        return self(x, p.under_vmap()), 0
 
     def marked(self, result: Array, x: Read, p: RowParams) -> Array:
         return indexed.mark_bad_reads(result, x, p)
@@ -137,8 +125,7 @@ class Take(Embedding):
     name = "take"
 
     def call(self, x: Read, p: RowParams) -> Call:
-        call, fill = super().call(x, p), jnp.asarray(mark_of(x.table.dtype))
-        return dataclasses.replace(call, operands={**call.operands, "fill": fill})
+        return super().call(x, p).with_operands(fill=jnp.asarray(mark_of(x.table.dtype)))
 
     def portable(self, x: Read, p: RowParams) -> Array:
         return indexed.mark_bad_reads(embedding_p(x, p), x, p.but(raises=True))
@@ -148,11 +135,12 @@ class Take(Embedding):
         return self.portable(x, p) if site.explicit_axes else super().lower(site, x, p)
 
 
-class IndexAdd(Indexed[Write, RowParams]):
-    """The values for a half table may be float32."""
+embedding_p, take_p = Embedding(), Take()
 
+
+class IndexAdd(Adds[RowParams]):
     name = "index_add"
-    operands = Write
+    read_p = embedding_p
 
     def signature(self, x: Write, p: RowParams) -> Signature:
         names = _labels(x, p.axis)
@@ -163,27 +151,14 @@ class IndexAdd(Indexed[Write, RowParams]):
         read = None if p.from_zeros else lambda: embedding_p.portable(Read(x.table, x.ids), p)
         return portable.add_or_drop(x.table, x.ids, x.values, axes, read)
 
-    def work(self, x: Write, p: RowParams) -> Work | None:
-        return indexed.work_of_sum(x, p, _width(x, p))
-
-    def jvp(self, x: Write, dx: Tangents, p: RowParams) -> tuple[Array, Array]:
-        return indexed.add_jvp(self, x, dx, p)
-
-    def transpose(self, cotangent: Array, x: Write, linear: Tangents, p: RowParams) -> Tangents:
-        if "values" not in linear:
-            return {"table": cotangent}
-        rows = embedding_p(Read(cotangent, x.ids), p.but(from_zeros=False, is_gradient=False))
-        return {"table": cotangent, "values": rows.astype(x.values.dtype)}
-
-    def batch(self, batch: Batch[Write], x: Write, p: RowParams) -> tuple[Array, int]:
-        return self(*_write_under_vmap(batch, p)), 0
+    def width(self, x: Write, p: RowParams) -> int:
+        return _width(x, p)
 
 
-class IndexCopy(Indexed[Write, RowParams]):
+class IndexCopy(Writes[RowParams]):
     """Overwrites rows. Each group has one axis of ids, and the last write to a row wins."""
 
     name = "index_copy"
-    operands = Write
 
     def signature(self, x: Write, p: RowParams) -> Signature:
         names = _labels(x, p.axis, count=(None,))
@@ -211,16 +186,11 @@ class IndexCopy(Indexed[Write, RowParams]):
     def _winners(self, ids: Array, bound: int, p: RowParams) -> Array:
         """The ids, without those that a later one overwrites."""
         ids = replicated(ids)
-        positions, slots = (
-            positions_along(ids, p.axis),
-            jnp.zeros((*ids.shape[:-1], bound), "int32"),
-        )
+        positions = positions_along(ids, p.axis)
+        slots = jnp.zeros((*ids.shape[:-1], bound), "int32")
         last = embedding_p(Read(self(Write(slots, ids, positions), p), ids), p)
         return skipping(ids, last != positions)
 
-    def batch(self, batch: Batch[Write], x: Write, p: RowParams) -> tuple[Array, int]:
-        return self(*_write_under_vmap(batch, p)), 0
 
-
-embedding_p, take_p, index_add_p, index_copy_p = Embedding(), Take(), IndexAdd(), IndexCopy()
+index_add_p, index_copy_p = IndexAdd(), IndexCopy()
 accumulate(embedding_p, "table")

@@ -96,7 +96,7 @@ class _Report(Primitive[_Faults, _FaultParams]):
         return Signature({"values": ()}, [Result("zero", (), x.values.dtype, ())])
 
     def batch(self, batch: Batch[_Faults], x: _Faults, p: _FaultParams) -> tuple[Array, None]:
-        return self(batch.all_stacked(), p.but(hidden_axes=p.hidden_axes + 1)), None
+        return self(batch.all_stacked(), p.under_vmap()), None
 
     def lower(self, site: Site, x: _Faults, p: _FaultParams) -> Array:
         if not bounds.is_checked(site, x.values, p):
@@ -154,16 +154,9 @@ class Joined:
     def _report(
         self, subject: Any, values: Array, bad: Array, features: Any, raises: bool
     ) -> Array:
-        p = _FaultParams(
-            op=self._p.op,
-            backend=self._p.backend,
-            subject=subject,
-            bound=0,
-            hidden_axes=0,
-            raises=raises,
-            features=tuple(features),
-        )
-        zero = _report_p(_Faults(values, bad), p)
+        op, backend = self._p.op, self._p.backend
+        p = _FaultParams(op=op, backend=backend, subject=subject, bound=0, features=tuple(features))
+        zero = _report_p(_Faults(values, bad), p.but(raises=raises))
         self.zero += zero.astype("int32")
         return values + zero
 
@@ -181,9 +174,7 @@ class Joined:
         self._offsets = jnp.where(bad.any((1, 2), keepdims=True), -1, offsets)
         is_ragged = np.array([x.offsets is not None for x in self._given])
         numbers = _repeat(np.where(is_ragged, np.cumsum(is_ragged) - 1, -1), self._sizes)
-        p = ElementParams(
-            op=self._p.op, backend=self._p.backend, axis=1, raises=False, mapped_axes=1
-        )
+        p = ElementParams(op=self._p.op, backend=self._p.backend, axis=1, mapped_axes=1)
         return (numbers < 0) | (_within(self._sizes) < gather_p(Read(offsets[..., -1], numbers), p))
 
     def _shifted_ids(self, in_use: Array | bool) -> Array:
@@ -270,7 +261,7 @@ def results_of(
 ) -> dict[int, Array]:
     """The result of each member."""
     op, x = quantized_bag_p if bits else bag_p, group.bags.but(table=table)
-    own = BagParams(op=p.op, backend=p.backend, axis=0, raises=False, mode="sum", padding=None)
+    own = BagParams(op=p.op, backend=p.backend, axis=0, mode="sum", padding=None)
     rows = op(x, own.but(bits=bits, widens=group.divisors is not None))
     if p.backend.marks and any(given[i].slot.raises for i in group.members):
         rows = op.marked(rows, x, own.but(raises="pad"))

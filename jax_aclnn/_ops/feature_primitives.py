@@ -93,18 +93,8 @@ class OnFeatures(Primitive[FeatureArrays, Any]):
     operands = FeatureArrays
     multiple_results = True
 
-    def jvp(self, x: FeatureArrays, dx: Tangents, p: Any) -> tuple[list[Array], list[Any]]:
-        """That of the portable form."""
-        moving = {(k, i): d for k, own in dx.items() for i, d in enumerate(own) if d is not None}
-
-        def of_moving(moved: dict[tuple[str, int], Array]) -> list[Array]:
-            named = {k: [moved.get((k, i), v) for i, v in enumerate(getattr(x, k))] for k in dx}
-            return self.portable(x.but(**{k: tuple(own) for k, own in named.items()}), p)
-
-        with mesh_in_context(mesh_of(x.flatten()[1])):
-            primals = {(k, i): getattr(x, k)[i] for k, i in moving}
-            results, tangents = jax.jvp(of_moving, (primals,), (moving,))
-        return results, [None if d.dtype == jax.float0 else d for d in tangents]
+    def can_raise(self, x: FeatureArrays, p: Any) -> bool:
+        return True
 
     def batch(
         self, batch: Batch[FeatureArrays], x: FeatureArrays, p: Any

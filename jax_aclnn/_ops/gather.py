@@ -108,9 +108,8 @@ def _scatter_add(x: Array, axis: int, index: Array, src: Array, mode: str) -> Ar
     arguments.check_dtype("scatter_add", "x", x)
     if index.size == 0:
         return x
-    return scatter_add_p(*scatter_operands("scatter_add", x, axis, index, src, mode)).reshape(
-        x.shape
-    )
+    write, p = scatter_operands("scatter_add", x, axis, index, src, mode)
+    return scatter_add_p(write, p).reshape(x.shape)
 
 
 def scatter_operands(
@@ -119,8 +118,8 @@ def scatter_operands(
     target, p = _prepare(op, x, axis, index, mode)
     check_room(op, target.table.shape[axis], target.ids, p)
     if src.ndim == 0:
-        return Write(
-            target.table, target.ids, shard_as(jnp.broadcast_to(src, target.ids.shape), target.ids)
-        ), p
-    _check_fits(op, index, "src", src, None)
-    return Write(target.table, target.ids, cropped(src, target.ids.shape)), p
+        values = shard_as(jnp.broadcast_to(src, target.ids.shape), target.ids)
+    else:
+        _check_fits(op, index, "src", src, None)
+        values = cropped(src, target.ids.shape)
+    return Write(target.table, target.ids, values), p

@@ -17,7 +17,7 @@ from jax_aclnn._core.partition import INDEXED, Labels, Result, Signature, unless
 from jax_aclnn._core.primitive import Batch, Tangents
 from jax_aclnn._core.workarounds import accumulate
 from jax_aclnn._ops import indexed, portable
-from jax_aclnn._ops.indexed import Indexed, IndexParams, Read, Write
+from jax_aclnn._ops.indexed import Adds, Indexed, IndexParams, Read, Write
 
 Shape = tuple[int, ...]
 
@@ -107,9 +107,12 @@ class Gather(Indexed[Read, ElementParams]):
         return indexed.mark_bad_reads(result, x, p)
 
 
-class ScatterAdd(Indexed[Write, ElementParams]):
+gather_p = Gather()
+
+
+class ScatterAdd(Adds[ElementParams]):
     name = "scatter_add"
-    operands = Write
+    read_p = gather_p
 
     def signature(self, x: Write, p: ElementParams) -> Signature:
         names = element_labels(x, x.values.shape, p)
@@ -122,22 +125,6 @@ class ScatterAdd(Indexed[Write, ElementParams]):
         read = None if dense else lambda: gather_p.portable(Read(x.table, ids), p)
         return portable.add_or_drop(x.table, ids, x.values, axes, read)
 
-    def work(self, x: Write, p: ElementParams) -> Work | None:
-        return indexed.work_of_sum(x, p, 1)
 
-    def jvp(self, x: Write, dx: Tangents, p: ElementParams) -> tuple[Array, Array]:
-        return indexed.add_jvp(self, x, dx, p)
-
-    def transpose(self, cotangent: Array, x: Write, linear: Tangents, p: ElementParams) -> Tangents:
-        if "values" not in linear:
-            return {"table": cotangent}
-        values = gather_p(Read(cotangent, x.ids), p.but(from_zeros=False))
-        return {"table": cotangent, "values": values}
-
-    def batch(self, batch: Batch[Write], x: Write, p: ElementParams) -> tuple[Array, int]:
-        x = Write(batch.stacked("table"), batch.broadcastable("ids"), batch.stacked("values"))
-        return self(x, p.under_vmap()), 0
-
-
-gather_p, scatter_add_p = Gather(), ScatterAdd()
+scatter_add_p = ScatterAdd()
 accumulate(gather_p, "table")

@@ -2,20 +2,28 @@
 
 import dataclasses
 import math
-from typing import ClassVar, TypeVar
+from typing import ClassVar, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jax_aclnn._backends import current_backend
-from jax_aclnn._core.arguments import Raises, as_kernel_integers
+from jax_aclnn._core.arguments import as_kernel_integers
 from jax_aclnn._core.arrays import Typed, replicated, zeros_like
 from jax_aclnn._core.backend import Call, Work
 from jax_aclnn._core.bounds import checked_ids, fill_where, in_range, is_error, mode_of
 from jax_aclnn._core.dtypes import HALVES, index_dtype, widened
 from jax_aclnn._core.partition import Plan, Result
-from jax_aclnn._core.primitive import Dispatch, Operands, Params, Primitive, Results, Tangents
+from jax_aclnn._core.primitive import (
+    Batch,
+    Dispatch,
+    Operands,
+    Params,
+    Primitive,
+    Results,
+    Tangents,
+)
 from jax_aclnn._core.site import Site
 from jax_aclnn._core.workarounds import is_zeros, must_survive
 
@@ -34,13 +42,10 @@ class Write(Read):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class IndexParams(Params):
     axis: int  # The axis of the table that the ids point into.
-    # Whether a bad id is an error, or is ignored. The public functions have already applied "wrap".
-    raises: Raises
     # The table that a sum adds to is known to be zero, so only its type is used. The kernel then
     # fills the result itself, and XLA never computes the zeros.
     from_zeros: bool = False
     is_gradient: bool = False  # The sum is the transpose of a read.
-    in_place: bool = True  # If false, the kernel copies the table while it works through it.
 
     @property
     def hidden_axes(self) -> int:
@@ -50,10 +55,12 @@ class IndexParams(Params):
     def attributes(self) -> dict[str, int | str]:
         return {"axis": self.axis, "out_of_range": mode_of(self.raises)}
 
+    def under_vmap(self) -> Self:
+        return self.but(axis=self.axis + 1)
+
 
 X = TypeVar("X", bound=Read)
 P = TypeVar("P", bound=IndexParams)
-W = TypeVar("W", bound=Write)
 
 
 class Indexed(Primitive[X, P]):
@@ -68,19 +75,10 @@ class Indexed(Primitive[X, P]):
 
     def call(self, x: X, p: P) -> Call:
         call = super().call(x, p)
-        if not p.in_place:
-            results = [result._replace(replaces=None) for result in call.results]
-            call = dataclasses.replace(call, results=results)
-        return call.without("table") if p.from_zeros else call
+        return call.with_operands(table=None) if p.from_zeros else call
 
     def checked(self, x: X, p: P) -> X:
-        if not p.raises:
-            return x
-        bound = x.table.shape[p.axis]
-        return x.but(ids=checked_ids(x.ids, bound, p.hidden_axes, p, raises=p.raises))
-
-    def ignoring(self, p: P) -> P:
-        return p.but(raises=False)
+        return x.but(ids=checked_ids(x.ids, x.table.shape[p.axis], p.hidden_axes, p))
 
     def on_shard(self, plan: Plan, run: Dispatch, x: X, p: P) -> Results:
         x, table = on_own_rows(plan, x, p), x.table
@@ -101,6 +99,43 @@ class Indexed(Primitive[X, P]):
         return super().lower(site, x, p)
 
 
+class Writes(Indexed[Write, P]):
+    operands = Write
+
+    def batch(self, batch: Batch[Write], x: Write, p: P) -> tuple[Array, int]:
+        x = Write(batch.stacked("table"), batch.broadcastable("ids"), batch.stacked("values"))
+        return self(x, p.under_vmap()), 0
+
+
+class Adds(Writes[P]):
+    """A sum into a table. The values for a half table may be float32."""
+
+    read_p: Primitive[Read, P]  # The read that it is the transpose of.
+
+    def width(self, x: Write, p: P) -> int:
+        """How many values belong to one id."""
+        return 1
+
+    def work(self, x: Write, p: P) -> Work | None:
+        """XLA adds in order too, but it may move the terms of a sum from zeros into a later sum."""
+        if x.table.dtype in HALVES:  # The portable form sorts the ids, or widens the table.
+            return None
+        filled = bytes_of(x.table) if p.from_zeros or not p.in_place else 0
+        is_exact = p.is_gradient or not p.from_zeros
+        return Work("add", bytes_of(x.values), self.width(x, p), filled, is_exact)
+
+    def jvp(self, x: Write, dx: Tangents, p: P) -> tuple[Array, Array]:
+        if "values" not in dx:
+            return self(x, p), dx["table"]
+        return self(x, p), self(with_tangents(x, dx), p.but(from_zeros="table" not in dx))
+
+    def transpose(self, cotangent: Array, x: Write, linear: Tangents, p: P) -> Tangents:
+        if "values" not in linear:
+            return {"table": cotangent}
+        values = self.read_p(Read(cotangent, x.ids), p.but(from_zeros=False, is_gradient=False))
+        return {"table": cotangent, "values": values.astype(x.values.dtype)}
+
+
 def for_gradient(table: Typed, total: Array | None, p: P) -> tuple[Array, P]:
     """What the transpose of a read adds to, and its parameters."""
     p = p.but(is_gradient=True, from_zeros=total is None)
@@ -109,14 +144,6 @@ def for_gradient(table: Typed, total: Array | None, p: P) -> tuple[Array, P]:
 
 def bytes_of(x: Array | Result) -> int:
     return math.prod(x.shape) * x.dtype.itemsize
-
-
-def work_of_sum(x: Write, p: IndexParams, width: int) -> Work | None:
-    """XLA adds in order too, but it may move the terms of a sum from zeros into a later sum."""
-    if x.table.dtype in HALVES:  # The portable form sorts the ids, or widens the table.
-        return None
-    filled = bytes_of(x.table) if p.from_zeros or not p.in_place else 0
-    return Work("add", bytes_of(x.values), width, filled, p.is_gradient or not p.from_zeros)
 
 
 def on_own_rows(plan: Plan, x: X, p: IndexParams) -> X:
@@ -129,15 +156,7 @@ def mark_bad_reads(result: Array, x: Read, p: IndexParams) -> Array:
     return fill_where(is_error(x.ids, x.table.shape[p.axis], p.raises), result)
 
 
-def add_jvp(op: Primitive[W, P], x: W, dx: Tangents, p: P) -> tuple[Array, Array]:
-    if "values" not in dx:
-        return op(x, p), dx["table"]
-    start = dx["table"] if "table" in dx else zeros_like(x.table)
-    moved = x.but(table=start, values=dx["values"])
-    return op(x, p), op(moved, p.but(from_zeros="table" not in dx))
-
-
-def with_tangents(x: W, dx: Tangents) -> W:
+def with_tangents(x: Write, dx: Tangents) -> Write:
     """The operands of a write, with tangents in place of the table and the values."""
     moved = {k: dx[k] if k in dx else zeros_like(getattr(x, k)) for k in ("table", "values")}
     return x.but(**moved)
@@ -153,7 +172,7 @@ def rows_or_none(
     """
     ids = as_kernel_integers(op, "ids", ids)
     counts = jnp.logical_and(counts, ids != -1 if ids.dtype.kind == "i" else True)
-    p = Params(op=op, backend=current_backend())
+    p = Params(op=op, backend=current_backend(), raises=True)
     ids = checked_ids(jnp.where(counts, ids, 0), bound or 1, 0, p, "Only -1 names no row.")
     signed, inside = ids.astype(index_dtype(bound)), in_range(ids, bound)
     return jnp.where(inside & counts, signed, -1), counts & ~inside

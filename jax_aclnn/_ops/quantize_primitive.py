@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_aclnn._core.partition import Result, Signature, labels
-from jax_aclnn._core.primitive import Batch, Operands, Params, Primitive, Tangents
+from jax_aclnn._core.primitive import Operands, Params, Primitive, Tangents
 
 # By the bits of a code: the dtype of the scale and of the bias.
 FACTORS: dict[int, np.dtype] = {8: np.dtype("<f4"), 4: np.dtype("<f2")}
@@ -66,9 +66,6 @@ class Quantize(Primitive[Rows, QuantizeParams]):
 
     def jvp(self, x: Rows, dx: Tangents, p: QuantizeParams) -> tuple[list[Array], list[None]]:
         return self(x, p), [None, None]
-
-    def batch(self, batch: Batch[Rows], x: Rows, p: QuantizeParams) -> tuple[list[Array], int]:
-        return self(batch.all_stacked(), p), 0
 
 
 quantize_p = Quantize()

@@ -17,8 +17,8 @@ from jax_aclnn._backends import current_backend
 from jax_aclnn._core import arguments
 from jax_aclnn._core.arguments import ArrayInput
 from jax_aclnn._core.arrays import positions_along, whole_along
-from jax_aclnn._core.bounds import checked_rows, fill_where
-from jax_aclnn._core.dtypes import FLOATS
+from jax_aclnn._core.bounds import checked, fill_where
+from jax_aclnn._core.faults import bad_row
 from jax_aclnn._ops.quantize_primitive import (
     FACTORS,
     Fault,
@@ -151,8 +151,7 @@ def quantize(table: ArrayInput, bits: int = 8) -> QuantizedTable:
     '10 32 54 f6 00 3c 00 00'
     """
     op, bits = "quantize", _as_bits("quantize", bits)
-    (table,) = arguments.as_values(op, {"table": table}, least=float)
-    arguments.check_dtype(op, "table", table, FLOATS)
+    table = arguments.as_floats(op, "table", table)
     if table.ndim != 2 or table.shape[1] == 0:
         raise ValueError(f"{op}: table must be 2-D, with some columns, got shape {table.shape}")
     if bits == 4 and table.shape[1] % 2:
@@ -164,8 +163,7 @@ def quantize(table: ArrayInput, bits: int = 8) -> QuantizedTable:
         data, row, fault = _packed_with_first_fault(table, bits)
         if int(fault) != Fault.NONE:
             is_finite = int(fault) == Fault.PAST_THE_RANGE
-            reason = f"past the range of {FACTORS[bits].name}" if is_finite else "not finite"
-            raise ValueError(f"{op}: row {int(row)} of the table is {reason}")
+            raise ValueError(f"{op}: {bad_row(str(int(row)), is_finite, bits)}")
     return QuantizedTable(data, bits)
 
 
@@ -177,7 +175,7 @@ def _params(bits: int) -> QuantizeParams:
 def _packed(table: Array, bits: int) -> Array:
     """Where nothing can raise, every byte of a bad row is 255. Its scale and bias are then NaN."""
     data, faults = quantize_p(Rows(table), p := _params(bits))
-    return fill_where(checked_rows(faults, bits, p) != 0, data)
+    return fill_where(checked("rows", faults, bits, 0, p.but(raises=True)) != 0, data)
 
 
 @arguments.staged(1)

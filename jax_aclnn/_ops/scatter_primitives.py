@@ -18,7 +18,7 @@ from jax_aclnn._core.arrays import positions_along, shard_as, whole_along, zeros
 from jax_aclnn._core.bounds import in_range, skipping
 from jax_aclnn._core.dtypes import widened
 from jax_aclnn._core.partition import Result, Signature
-from jax_aclnn._core.primitive import Batch, Tangents
+from jax_aclnn._core.primitive import Tangents
 from jax_aclnn._ops import indexed, portable
 from jax_aclnn._ops.embedding_primitives import RowParams, embedding_p, index_add_p
 from jax_aclnn._ops.gather_primitives import (
@@ -28,7 +28,7 @@ from jax_aclnn._ops.gather_primitives import (
     scatter_add_p,
     scatter_axes,
 )
-from jax_aclnn._ops.indexed import Indexed, Read, Write
+from jax_aclnn._ops.indexed import Read, Write, Writes
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,13 +42,8 @@ class ScatterParams(ElementParams):
         return super().attributes() | own
 
     def for_elements(self) -> ElementParams:
-        return ElementParams(
-            op=self.op,
-            backend=self.backend,
-            axis=self.axis,
-            raises=self.raises,
-            mapped_axes=self.mapped_axes,
-        )
+        own = ElementParams(op=self.op, backend=self.backend, raises=self.raises, axis=self.axis)
+        return own.but(mapped_axes=self.mapped_axes)
 
     def gather(self, table: Array, ids: Array, like: Array) -> Array:
         """The table's value for each id, sharded as `like` is, so that the two can be combined."""
@@ -72,11 +67,10 @@ def _name_rows(ids: Array, values: Array, p: ScatterParams) -> bool:
     return ids.shape[p.axis + 1 :] != values.shape[p.axis + 1 :]
 
 
-class Scatter(Indexed[Write, ScatterParams]):
+class Scatter(Writes[ScatterParams]):
     """The caller widens half types for "prod", because the kernel would round at every step."""
 
     name = "scatter"
-    operands = Write
 
     def signature(self, x: Write, p: ScatterParams) -> Signature:
         names = element_labels(x, x.values.shape, p)
@@ -118,10 +112,6 @@ class Scatter(Indexed[Write, ScatterParams]):
         if "table" in linear:
             found["table"] = portable.zero_unless(winners < 0, cotangent)
         return found
-
-    def batch(self, batch: Batch[Write], x: Write, p: ScatterParams) -> tuple[Array, int]:
-        x = Write(batch.stacked("table"), batch.broadcastable("ids"), batch.stacked("values"))
-        return self(x, p.under_vmap()), 0
 
 
 scatter_p = Scatter()

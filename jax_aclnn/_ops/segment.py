@@ -123,10 +123,8 @@ def _segment_arguments(
     names: tuple[str, str] = ("segment_ids", "num_segments"),
 ) -> tuple[Array, int]:
     arguments.check_out_of_range(op, mode)
-    if (
-        not jax.export.is_symbolic_dim(count)
-        and (count := arguments.as_int(op, names[1], count)) < 0
-    ):
+    is_known = not jax.export.is_symbolic_dim(count)
+    if is_known and (count := arguments.as_int(op, names[1], count)) < 0:
         raise ValueError(f"{op}: {names[1]} must not be negative, got {count}")
     return arguments.as_indices(op, names[0], ids, mode, count), count
 

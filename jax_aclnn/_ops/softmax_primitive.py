@@ -4,13 +4,12 @@ import dataclasses
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jax_aclnn._core.arrays import shard_as, zero_rows
-from jax_aclnn._core.backend import Call
+from jax_aclnn._core.arrays import positions_along, shard_as, zero_rows
 from jax_aclnn._core.bounds import checked_ids, fill_where, in_range, is_error
 from jax_aclnn._core.partition import Result, Signature, labels
-from jax_aclnn._core.primitive import Batch, Operands, Primitive, Tangents
+from jax_aclnn._core.primitive import Operands, Primitive, Tangents
 from jax_aclnn._core.site import Site
 from jax_aclnn._ops.edge_primitives import EdgeParams, Edges, edge_reduce_p
 from jax_aclnn._ops.embedding_primitives import embedding_p, for_rows, index_add_p
@@ -45,15 +44,8 @@ class SegmentSoftmax(Primitive[Logits, EdgeParams]):
         result = Result("shares", x.logits.shape, x.logits.dtype, names, "logits")
         return Signature({"logits": names, "ids": names[:-1]}, [result])
 
-    def call(self, x: Logits, p: EdgeParams) -> Call:
-        call = super().call(x, p)
-        return dataclasses.replace(call, results=[call.results[0]._replace(replaces=None)])
-
     def portable(self, x: Logits, p: EdgeParams) -> Array:
-        positions = jnp.zeros_like(x.ids, "int32") + lax.broadcasted_iota(
-            "int32", x.ids.shape, p.axis
-        )
-        edges = Edges(x.logits[..., None, :], positions, x.ids)
+        edges = Edges(x.logits[..., None, :], positions_along(x.ids, p.axis), x.ids)
         largest = edge_reduce_p(edges, p.but(reduce="max", raises=False))[0][..., 0, :]
         shifts = embedding_p(Read(zero_unless(largest != -np.inf, largest), x.ids), for_rows(p))
         valid = in_range(x.ids, p.bound)
@@ -66,29 +58,19 @@ class SegmentSoftmax(Primitive[Logits, EdgeParams]):
         moved = zero_unless(shares != 0, shares * dx["logits"])
         return shares, moved - shares * _totals(moved, x.ids, p)
 
-    def batch(self, batch: Batch[Logits], x: Logits, p: EdgeParams) -> tuple[Array, int]:
-        return self(batch.all_stacked(), p.but(axis=p.axis + 1)), 0
-
     def lower(self, site: Site, x: Logits, p: EdgeParams) -> Array:
         """Where it is not fused, the primitives that it is composed of divide their own work."""
         is_narrow = isinstance(heads := x.logits.shape[-1], int) and heads <= _MOST_FUSED_HEADS
-        is_whole = site.one_device and not site.explicit_axes
-        if (
-            is_whole
-            and is_narrow
-            and x.logits.dtype == np.float32
-            and site.supports(self.call(x, p))
-        ):
-            return super().lower(site, x, p)
+        fits = site.is_whole and is_narrow and x.logits.dtype == np.float32
+        if fits and site.supports(self.call(x, p)):
+            return super().lower(site, x, p.but(in_place=False))
         shares = self.portable(self.checked(x, p), p)
         if p.raises and site.backend.marks:
             return fill_where(is_error(x.ids, p.bound, p.raises), shares)
         return shares
 
     def checked(self, x: Logits, p: EdgeParams) -> Logits:
-        if not p.raises:
-            return x
-        return x.but(ids=checked_ids(x.ids, p.bound, p.axis, p, raises=p.raises))
+        return x.but(ids=checked_ids(x.ids, p.bound, p.axis, p))
 
 
 softmax_p = SegmentSoftmax()

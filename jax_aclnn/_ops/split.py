@@ -101,7 +101,7 @@ class SplitParams(Params):
     def attributes(self) -> dict[str, int | str]:
         return {"axis": self.axis}
 
-    def under_vmap(self, dim: int) -> "SplitParams":
+    def mapped_at(self, dim: int) -> "SplitParams":
         return self.but(axis=self.axis + (dim <= self.axis))
 
 
@@ -142,7 +142,7 @@ class Split(Primitive[Whole, SplitParams]):
         return {"whole": concatenate_p(Pieces(tuple(cotangent)), p)}
 
     def batch(self, batch: Batch[Whole], x: Whole, p: SplitParams) -> tuple[list[Array], int]:
-        return self(x, p.under_vmap(batch.dims["whole"])), batch.dims["whole"]
+        return self(x, p.mapped_at(batch.dims["whole"])), batch.dims["whole"]
 
 
 class Concatenate(Primitive[Pieces, SplitParams]):
@@ -161,16 +161,15 @@ class Concatenate(Primitive[Pieces, SplitParams]):
 
     def jvp(self, x: Pieces, dx: Tangents, p: SplitParams) -> tuple[Array, Array]:
         pairs = zip(x.pieces, dx["pieces"], strict=True)
-        return self(x, p), self(
-            Pieces(tuple(zeros_like(a) if d is None else d for a, d in pairs)), p
-        )
+        tangents = tuple(zeros_like(piece) if d is None else d for piece, d in pairs)
+        return self(x, p), self(Pieces(tangents), p)
 
     def transpose(self, cotangent: Array, x: Pieces, linear: Tangents, p: SplitParams) -> Tangents:
         return {"pieces": split_p(Whole(cotangent), p)}
 
     def batch(self, batch: Batch[Pieces], x: Pieces, p: SplitParams) -> tuple[Array, int]:
         dim = next(dim for dim in batch.dims["pieces"] if dim is not None)
-        return self(batch.all_stacked(dim), p.under_vmap(dim)), dim
+        return self(batch.all_stacked(dim), p.mapped_at(dim)), dim
 
 
 split_p, concatenate_p = Split(), Concatenate()

@@ -28,23 +28,10 @@ from jax_aclnn._core.backend import Call
 from jax_aclnn._core.bounds import in_range
 from jax_aclnn._core.dtypes import FLOATS, HALVES, widened
 from jax_aclnn._core.partition import INDEXED, Labels, Plan, Result, Signature, labels
-from jax_aclnn._core.primitive import (
-    Batch,
-    Dispatch,
-    Operands,
-    Params,
-    Primitive,
-    Results,
-    Tangents,
-)
+from jax_aclnn._core.primitive import Batch, Dispatch, Operands, Params, Primitive, Results
 from jax_aclnn._core.site import Site
 from jax_aclnn._core.workarounds import may_live_on, widen
-from jax_aclnn._ops.embedding_primitives import (
-    embedding_p,
-    for_rows,
-    index_add_p,
-    index_copy_p,
-)
+from jax_aclnn._ops.embedding_primitives import embedding_p, for_rows, index_add_p, index_copy_p
 from jax_aclnn._ops.indexed import Read, Write
 from jax_aclnn._ops.portable import first_positions, zero_unless
 
@@ -244,18 +231,8 @@ class OnTerms(Primitive[T, P]):
         call = super().call(x, p)
         if not p.made_as:
             return call
-        return dataclasses.replace(
-            call,
-            operands={**call.operands, "rows": x.rows.reshape(p.made_as)},  # XLA cancels the two.
-            attributes={**call.attributes, "rows_shape": x.rows.shape},
-        )
-
-    def jvp(self, x: T, dx: Tangents, p: P) -> tuple[Results, Results]:
-        def of_moving(moving: dict[str, Array]) -> Results:
-            return self.portable(x.from_names(x.by_name() | moving), p)
-
-        result, tangent = jax.jvp(of_moving, ({k: x.by_name()[k] for k in dx},), (dict(dx),))
-        return result, jax.tree.map(lambda d: None if d.dtype == jax.float0 else d, tangent)
+        rows = x.rows.reshape(p.made_as)  # XLA cancels the two reshapes.
+        return call.with_operands(rows=rows).with_attributes(rows_shape=x.rows.shape)
 
     def batch(self, batch: Batch[T], x: T, p: P) -> tuple[Results, int]:
         return self(batch.all_stacked().but(tables=None), p.but(axis=p.axis + 1)), 0

@@ -155,6 +155,5 @@ def _checked(op: str, name: str, table: Any, entry: Any) -> tuple[Array, Array]:
             f"each id, got {values.shape}"
         )
     values = jnp.broadcast_to(replicated(values), ids.shape + table.shape[1:])
-    return checked_rows_or_none(f"{op}, {name}", ids, table.shape[0]), values.reshape(
-        ids.size, *table.shape[1:]
-    )
+    flat = checked_rows_or_none(f"{op}, {name}", ids, table.shape[0])
+    return flat, values.reshape(ids.size, *table.shape[1:])

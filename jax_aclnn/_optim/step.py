@@ -143,8 +143,8 @@ def take_step(x: StepOperands, p: StepParams) -> dict[str, Array]:
     """Returns "steps" and the new state by name, and the new "table" if one kernel can give it."""
     table, state = x.table, [x.named[each.name] for each in p.rule.state]
     # The kernel needs the table sharded as the state is and, for a row-wise mean, every column.
-    fits = table is not None and widened(table.dtype) == widened(p.dtype)
-    fits = fits and table is not None and all(spec_of(table)[: s.ndim] == spec_of(s) for s in state)
+    is_alike = table is not None and all(spec_of(table)[: s.ndim] == spec_of(s) for s in state)
+    fits = table is not None and is_alike and widened(table.dtype) == widened(p.dtype)
     # An eager call would copy the table for a result that may never be used.
     if fits and isinstance(table, jax.core.Tracer):
         p = p.but(wanted=("steps", "table"))

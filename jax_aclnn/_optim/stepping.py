@@ -85,11 +85,8 @@ def optimizer(
     def update(updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
         rate = rate_at(state.count)
         count = jnp.minimum(state.count, jnp.iinfo("int32").max - 1) + 1
-        decay = (
-            {}
-            if settings.is_zero(weight_decay)
-            else {"decay": rate * jnp.asarray(weight_decay, float)}
-        )
+        decays = not settings.is_zero(weight_decay)
+        decay = {"decay": rate * jnp.asarray(weight_decay, float)} if decays else {}
         if params is None and rule.needs_weights(decay):
             needs = "weight_decay needs" if decay else "it needs"
             raise ValueError(f"{op}: {needs} the params, as update's third argument")
@@ -101,17 +98,10 @@ def optimizer(
             dense: {**settings_at(rate, count, dense), **decay}
             for dense in {not is_row_grad(g) for g in grads}
         }
-        results = [
-            _step(
-                op,
-                rule,
-                g,
-                table,
-                {k: as_array(x[i]) for k, x in old.items()},
-                chosen[not is_row_grad(g)],
-            )
-            for i, (g, table) in enumerate(zip(grads, tables, strict=True))
-        ]
+        results = []
+        for i, (g, table) in enumerate(zip(grads, tables, strict=True)):
+            own = {name: as_array(arrays[i]) for name, arrays in old.items()}
+            results.append(_step(op, rule, g, table, own, chosen[not is_row_grad(g)]))
         trees = {
             s.field: structure.unflatten(new[s.name] for _, new in results) for s in rule.state
         }
@@ -143,9 +133,8 @@ def _step(
 ) -> tuple[Array | RowGrad, Named]:
     gradient = gradient if is_row_grad(gradient) else as_array(gradient)
     for each in rule.state:
-        if state[each.name].shape != (
-            shape := gradient.shape[:1] if each.per_row else gradient.shape
-        ):
+        shape = gradient.shape[:1] if each.per_row else gradient.shape
+        if state[each.name].shape != shape:
             raise ValueError(
                 f"{op}: a gradient of shape {gradient.shape} needs state of shape {shape}, "
                 f"got {state[each.name].shape}"
@@ -156,9 +145,8 @@ def _step(
                 f"{op}: got a gradient of shape {gradient.shape} for a parameter of {param.shape}"
             )
         param = None
-    return (_sparse_step if is_row_grad(gradient) else _dense_step)(
-        op, rule, gradient, param, state, chosen
-    )
+    step = _sparse_step if is_row_grad(gradient) else _dense_step
+    return step(op, rule, gradient, param, state, chosen)
 
 
 def _dense_step(
@@ -171,9 +159,8 @@ def _dense_step(
     if param is not None and rule.needs_weights(chosen):
         named["weights"] = widen(param).astype(dtype)
     step, state = rule.step(widen(gradient).astype(dtype), {**named, **state}, 0)
-    return step.astype(
-        dtype_of_update(gradient, param) if gradient.dtype in INEXACT else dtype
-    ), state
+    wanted = dtype_of_update(gradient, param) if gradient.dtype in INEXACT else dtype
+    return step.astype(wanted), state
 
 
 def _sparse_step(
@@ -188,12 +175,8 @@ def _sparse_step(
             raise TypeError(f"{op}: {gradient} needs state of dtype {dtype}, got {x.dtype}")
     named = {name: jnp.asarray(value, dtype) for name, value in chosen.items()}
     terms = terms_of(gradient)
-    if (
-        rule is SGD
-        and "decay" not in named
-        and gradient.dtype not in HALVES
-        and terms.factor is None
-    ):
+    only_scales = rule is SGD and "decay" not in named
+    if only_scales and gradient.dtype not in HALVES and terms.factor is None:
         return gradient * -named["rate"], {}  # apply_updates then visits each row just once.
     wanted = wanted if widened(wanted) == dtype else dtype
     if has_no_ids(gradient):

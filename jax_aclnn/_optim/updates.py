@@ -32,13 +32,10 @@ def dtype_of_update(gradient: Array | RowGrad, param: Array | None) -> np.dtype:
 
     If that dtype cannot hold the parameter's values, the update has the parameter's widened dtype.
     """
-    if (
-        param is None
-        or param.dtype == gradient.dtype
-        or param.dtype.itemsize < gradient.dtype.itemsize
-    ):
+    if param is None or param.dtype == gradient.dtype or param.dtype not in FLOATS:
         return gradient.dtype
-    return widened(param.dtype) if param.dtype in FLOATS else gradient.dtype
+    holds_it = param.dtype.itemsize < gradient.dtype.itemsize
+    return gradient.dtype if holds_it else widened(param.dtype)
 
 
 def apply_updates(params: Any, updates: Any, *, key: Array | None = None) -> Any:

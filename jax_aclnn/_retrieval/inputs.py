@@ -4,9 +4,7 @@ from typing import Any
 
 from jax import Array
 
-from jax_aclnn._core import arguments
-from jax_aclnn._core.arguments import ArrayInput
-from jax_aclnn._core.dtypes import FLOATS
+from jax_aclnn._core.arguments import ArrayInput, as_floats
 from jax_aclnn._ops.quantized_table import QuantizedTable, check_packed
 from jax_aclnn._tables.specs import TableView
 
@@ -21,12 +19,6 @@ def as_view(op: str, table: Any) -> TableView:
     if len(table.shape) != 2 or table.shape[1] == 0:
         raise ValueError(f"{op}: table must have shape (rows, width), got {table.shape}")
     return TableView(table, 0, table.shape[0])
-
-
-def as_floats(op: str, name: str, x: ArrayInput) -> Array:
-    (array,) = arguments.as_values(op, {name: x}, least=float)
-    arguments.check_dtype(op, name, array, FLOATS)
-    return array
 
 
 def as_queries(op: str, queries: ArrayInput, view: TableView) -> Array:

@@ -50,10 +50,8 @@ def sampled_softmax_loss(
     """
     view = as_view(_OP, table)
     queries, bias = as_queries(_OP, queries, view), as_row_values(_OP, "bias", bias, view)
-    labels, sampled = (
-        arguments.as_kernel_integers(_OP, name, arguments.as_indices(_OP, name, ids))
-        for name, ids in {"labels": labels, "sampled": sampled}.items()
-    )
+    labels = arguments.as_integers(_OP, "labels", labels)
+    sampled = arguments.as_integers(_OP, "sampled", sampled)
     if labels.shape != queries.shape[:-1]:
         raise ValueError(
             f"{_OP}: labels must have shape {queries.shape[:-1]}, one for each query, "

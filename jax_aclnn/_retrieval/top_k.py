@@ -13,7 +13,7 @@ from jax_aclnn._backends import current_backend
 from jax_aclnn._core import arguments
 from jax_aclnn._core.arguments import ArrayInput
 from jax_aclnn._core.arrays import mesh_in_context, mesh_of, replicated, reshaped_from
-from jax_aclnn._core.bounds import bad_offsets, checked_ids, checked_offsets, in_range
+from jax_aclnn._core.bounds import bad_offsets, checked, checked_ids, in_range
 from jax_aclnn._core.dtypes import exceeds
 from jax_aclnn._core.primitive import Params
 from jax_aclnn._ops.indexed import rows_or_none
@@ -78,8 +78,7 @@ def top_k_rows(
 
 def _as_num_rows(num_rows: ArrayInput, rows: int) -> Array:
     """A Python or NumPy integer is checked now, and an array when the program runs."""
-    count = arguments.as_indices(_OP, "num_rows", num_rows)
-    count = arguments.as_kernel_integers(_OP, "num_rows", count)
+    count = arguments.as_integers(_OP, "num_rows", num_rows)
     if count.ndim:
         raise ValueError(f"{_OP}: num_rows must be one integer, got shape {count.shape}")
     if isinstance(num_rows, numbers.Integral) and not 0 <= int(num_rows) <= rows:
@@ -88,8 +87,7 @@ def _as_num_rows(num_rows: ArrayInput, rows: int) -> Array:
 
 
 def _integers(what: str, x: ArrayInput) -> Array:
-    name = f"the {what} of exclude"
-    return arguments.as_kernel_integers(_OP, name, arguments.as_indices(_OP, name, x))
+    return arguments.as_integers(_OP, f"the {what} of exclude", x)
 
 
 @arguments.staged(2)
@@ -113,7 +111,8 @@ def _top_k_rows(
         window, faults = jnp.array([view.first_row, view.rows], "int32"), []
         if num_rows is not None:
             advice = f"num_rows must be from 0 to the table's {view.rows}."
-            num_rows = checked_ids(num_rows, view.rows + 1, 0, p.but(op=f"{_OP}, num_rows"), advice)
+            checking = p.but(op=f"{_OP}, num_rows", raises=True)
+            num_rows = checked_ids(num_rows, view.rows + 1, 0, checking, advice)
             fits = in_range(num_rows, view.rows + 1)
             window = jnp.stack([window[0], jnp.where(fits, num_rows, 0).astype("int32")])
             faults.append(~fits)
@@ -157,7 +156,7 @@ def _from_ragged(
             f"of shape {ids.shape} and offsets of shape {offsets.shape}"
         )
     size = ids.shape[-1]
-    offsets = checked_offsets(offsets, size, 0, p, raises=True)
+    offsets = checked("offsets", offsets, size, 0, p.but(raises=True))
     are_bad, offsets = bad_offsets(offsets, size).any(), offsets.astype("int32")
     in_a_bag = jax.lax.broadcasted_iota("int32", ids.shape, ids.ndim - 1) < offsets[..., -1:]
     ids, bad = rows_or_none(_OP, ids, rows, in_a_bag)

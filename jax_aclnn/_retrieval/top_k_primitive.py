@@ -11,9 +11,9 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from jax_aclnn._backends import backend
-from jax_aclnn._core.arrays import MeshAxes, mesh_in_context, mesh_of, reshaped_from, vary_alike
+from jax_aclnn._core.arrays import MeshAxes, reshaped_from, vary_alike
 from jax_aclnn._core.partition import INDEXED, Plan, Result, Signature
-from jax_aclnn._core.primitive import Batch, Dispatch, Operands, Params, Primitive, Tangents
+from jax_aclnn._core.primitive import Batch, Dispatch, Operands, Params, Primitive, Tangents, jvp_of
 from jax_aclnn._core.site import Site
 from jax_aclnn._ops.embedding import embedding
 from jax_aclnn._ops.quantized_table import QuantizedTable, decoded
@@ -99,8 +99,7 @@ class TopK(Primitive[Search, SearchParams]):
         scores, ids = self(x, p)
         places = jnp.where(ids < 0, -1, ids + x.window[0])
 
-        def chosen_scores(moved: dict[str, Array]) -> Array:
-            own = x.but(**moved)
+        def chosen_scores(own: Search) -> Array:
             table = QuantizedTable(own.table, p.bits) if p.bits else own.table
             rows = embedding(table, places, out_of_range="ignore").astype("float32")
             total = (rows * own.queries[:, None]).sum(-1)
@@ -108,9 +107,8 @@ class TopK(Primitive[Search, SearchParams]):
                 total += embedding(own.bias, ids if p.bias_by_id else places, out_of_range="ignore")
             return total
 
-        with backend(p.backend.name), mesh_in_context(mesh_of([scores])):
-            _, tangent = jax.jvp(chosen_scores, ({k: x.by_name()[k] for k in dx},), (dict(dx),))
-        return [scores, ids], [tangent, None]
+        with backend(p.backend.name):
+            return [scores, ids], [jvp_of(chosen_scores, x, dx)[1], None]
 
     def batch(self, batch: Batch[Search], x: Search, p: SearchParams) -> tuple[list[Array], int]:
         if x.offsets is not None or any(map(batch.maps, ("table", "window", "bias"))):

@@ -75,7 +75,7 @@ def _of_row_grads(a: RowGrad, b: RowGrad) -> Array:
     if dtype not in FLOATS:
         return _of_arrays(first, term_params(b).take(second, matches))
     edges = Edges(second, matches, positions_along(matches, 0), pooled=shard_as(first, second))
-    p = EdgeParams(op="sparse.vdot", backend=current_backend(), bound=len(first), raises=False)
+    p = EdgeParams(op="sparse.vdot", backend=current_backend(), bound=len(first))
     return edge_dots_p(edges, p).sum()
 
 

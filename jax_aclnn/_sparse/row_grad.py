@@ -111,8 +111,7 @@ class RowGrad(metaclass=NamesCures):
             raise ValueError(f"{op}: shape must be that of a 2-D or 1-D table, got {shape}")
         ids = arguments.as_indices(op, "indices", indices, "ignore", shape[0])
         ids, _ = arguments.prepare_ids(op, "indices", ids, "ignore", shape[0])
-        (rows,) = arguments.as_values(op, {"values": values}, least=float)
-        arguments.check_dtype(op, "values", rows, INEXACT)
+        rows = arguments.as_floats(op, "values", values, INEXACT)
         if rows.shape != ids.shape + shape[1:]:
             raise ValueError(
                 f"{op}: values must have shape {ids.shape + shape[1:]}, a row for each of indices, "

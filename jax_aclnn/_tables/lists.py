@@ -24,11 +24,8 @@ def ragged_arrays(
         if weights is not None or column.ndim != 2:
             raise ValueError(f"{_OP}: a sparse matrix must be 2-D, and its values are the weights")
         matrix = column.tocsr()
-        values, offsets, weights = (
-            matrix.indices[: matrix.nnz],
-            matrix.indptr,
-            matrix.data[: matrix.nnz],
-        )
+        values, weights = matrix.indices[: matrix.nnz], matrix.data[: matrix.nnz]
+        offsets = matrix.indptr
     else:
         values, offsets = _flattened("column", column)
         if weights is not None:

@@ -104,10 +104,8 @@ class Migration:
         mirrors: dict[tuple[Path, Path], bool] = {}
         for name, old_name in self._old_names.items():
             before, after = self._old.tables[old_name], self._new.tables[name]
-            old, new = (
-                saved.with_rows.get(kind_of(before), {}),
-                fresh.with_rows.get(kind_of(after), {}),
-            )
+            old = saved.with_rows.get(kind_of(before), {})
+            new = fresh.with_rows.get(kind_of(after), {})
             kept = self._kept_roles(name, old, new, saved, fresh)
             origins = {role: role for role in kept}
             # State that starts as a copy of the weights restarts as a copy of the kept ones.

@@ -167,11 +167,10 @@ template <typename T, bool kIsMax, typename Columns>
 template <typename Real, typename Factor, typename Body>
 INLINE void ForTies(const RowPairs& job, Pair pair, int64_t columns, const Factor& factor,
                     const Body& body) {
-  const Real *const of_row = As<Real>(job.row_keys) + pair.row, *const of_cell =
-                                                                    As<Real>(job.table_keys) +
-                                                                    pair.cell;
-  const Real *const own = job.reversed ? of_cell : of_row, *const best =
-                                                               job.reversed ? of_row : of_cell;
+  const Real* const of_row = As<Real>(job.row_keys) + pair.row;
+  const Real* const of_cell = As<Real>(job.table_keys) + pair.cell;
+  const Real* const own = job.reversed ? of_cell : of_row;
+  const Real* const best = job.reversed ? of_row : of_cell;
   const Real scale = job.key_scales ? As<Real>(job.key_scales)[pair.own] : 1;
   ForParts<Real>(columns, [&](int64_t i, auto lanes) INLINE_LAMBDA {
     const auto key = scale * LoadVector(lanes, own + i);

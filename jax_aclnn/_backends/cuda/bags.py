@@ -42,11 +42,8 @@ def embedding_bag(call: Call) -> list[Array]:
 
 def quantized_bag(call: Call) -> list[Array]:
     """A thread takes up to one 32-bit word of codes."""
-    bags, bits, width = (
-        _Bags(call, call.array("table")),
-        call.number("bits"),
-        call.results[0].shape[-1],
-    )
+    bags = _Bags(call, call.array("table"))
+    bits, width = call.number("bits"), call.results[0].shape[-1]
     lanes = math.gcd(width, 32 // bits)
     launch = Launcher(call.op, bags.launch.groups, width // lanes, lanes)
     fields = {**bags.fields, "codes": call.array("table"), "weights": call.operands["weights"]}

@@ -34,9 +34,8 @@ def edge_reduce(call: Call) -> list[Array]:
     def reduce(terms: Fields) -> Array:
         terms = sorted_terms(launch, keys, bound, {**fields, "sources": senders, **terms})
         zeros = {"table": jnp.zeros(result.shape, result.dtype), "is_zeros": 1}
-        return launch(
-            "AddRuns", keys.shape[1], {**terms, **zeros}, [result._replace(name="table")]
-        )[0]
+        table = result._replace(name="table")
+        return launch("AddRuns", keys.shape[1], {**terms, **zeros}, [table])[0]
 
     pooled = reduce({"scales": weights, "extreme": _SIGNS[str(call.attributes["reduce"])]})
     if len(call.results) == 1:

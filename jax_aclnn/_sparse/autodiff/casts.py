@@ -58,11 +58,8 @@ def _is_cast(eqn: JaxprEqn) -> bool:
 def _shapes_of_cast_tables(program: Program) -> set[tuple[int, ...]]:
     eqns: list[Any] = [eqn for outer in program.eqns for eqn in jaxprs.equations_in(outer)]
     looked_up = {eqn.invars[0].aval.shape for eqn in eqns if _is_lookup(eqn)}
-    sets = [
-        pool_features_p.read(e, e.invars)[0]
-        for e in eqns
-        if e.primitive is pool_features_p.primitive
-    ]
+    pools = [eqn for eqn in eqns if eqn.primitive is pool_features_p.primitive]
+    sets = [pool_features_p.read(eqn, eqn.invars)[0] for eqn in pools]
     looked_up |= {table.aval.shape for x in sets for table in x.tables}
     return looked_up & {type_of_result(eqn).shape for eqn in eqns if _is_cast(eqn)}
 
@@ -76,9 +73,8 @@ def _apply(eqn: JaxprEqn, operands: Values) -> Values:
     if cast and cast.dtypes and _is_lookup(eqn):
         with eqn.ctx.manager:
             return [Value.of(_look_up(eqn, cast, arrays))]
-    if eqn.primitive is pool_features_p.primitive and any(
-        x.cast and x.cast.dtypes for x in operands
-    ):
+    is_pool = eqn.primitive is pool_features_p.primitive
+    if is_pool and any(x.cast and x.cast.dtypes for x in operands):
         as_bags = jax.make_jaxpr(
             lambda *xs: pool_features_p.portable(*pool_features_p.read(eqn, xs))
         )
