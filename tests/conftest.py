@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import warnings
+from pathlib import Path
 
 import hypothesis
 import jax
@@ -12,9 +13,8 @@ import jaxlib
 import numpy as np
 import pytest
 
-import cann_simulator
-import cuda_emulator
 import jax_aclnn as ja
+from doubles import cann_simulator, cuda_emulator
 from jax_aclnn import _native
 from jax_aclnn._backends import cuda, extension
 
@@ -31,6 +31,8 @@ QUICK_FLAGS = [
 if jaxlib.__version__.startswith("0.10."):  # XLA aborts on a flag that it no longer has.
     QUICK_FLAGS.append("--xla_cpu_use_fusion_emitters=false")
 os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_FLAGS))
+# For `sharding/four_devices/`. The other tests use the first device, and new processes get one.
+jax.config.update("jax_num_cpu_devices", 4)
 # Each line of a lowered program would otherwise carry frames of pytest's deep stack.
 jax.config.update("jax_traceback_in_locations_limit", 0)
 # In each new interpreter, OpenBLAS's threads would spin while they wait for work.
@@ -39,6 +41,9 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # JAX's caches hold millions of objects, which the collector would keep walking through.
 gc.set_threshold(100_000, 20, 100)
+
+# For `benchmarks`. It comes last, so that the checkout does not hide the installed package.
+sys.path.append(str(Path(__file__).parents[1]))
 
 # An installation that is broken must fail the tests, and not be replaced by the simulator.
 HAS_CANN = bool(os.environ.get("ASCEND_HOME_PATH")) or os.path.exists("/usr/local/Ascend")

@@ -5,7 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import jax
 import pytest
 
 import jax_aclnn as ja
@@ -20,12 +19,6 @@ QUICK_COMPILES = {
     "JAX_PLATFORMS": "cpu",
     "XLA_FLAGS": os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0",
 }
-
-
-def platforms_for(module):
-    """`JAX_PLATFORMS` for a module of `four_devices/`. Most of them expect the CPU's kernels."""
-    has_gpus = jax.default_backend() == "gpu" and jax.device_count() >= 4
-    return "cuda,cpu" if has_gpus and module in ("test_cuda", "test_host_tables") else "cpu"
 
 
 def start(*arguments, cwd=TESTS, path=SEARCH_PATH, **variables):

@@ -3,7 +3,6 @@
 import dataclasses
 import importlib
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -11,7 +10,6 @@ import pytest
 @pytest.fixture
 def command(monkeypatch, tmp_path):
     """The module behind the command, with an empty folder to run in."""
-    monkeypatch.syspath_prepend(Path(__file__).parents[1])
     monkeypatch.chdir(tmp_path)
     return importlib.import_module("benchmarks.__main__")
 

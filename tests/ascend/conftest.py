@@ -5,7 +5,7 @@ import ctypes
 import pytest
 
 import jax_aclnn as ja
-from cann_simulator import OtherUser
+from doubles.cann_simulator import OtherUser
 from jax_aclnn import _native
 from jax_aclnn._backends import ascend
 

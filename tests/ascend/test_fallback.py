@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jax_aclnn as ja
-from cann_simulator import CHIPS
+from doubles.cann_simulator import CHIPS
 from helpers import (
     Call,
     W,

@@ -9,8 +9,8 @@ from pathlib import Path
 import jax
 import pytest
 
-import cann_simulator
 import jax_aclnn as ja
+from doubles import cann_simulator
 from helpers import W, i32, refused
 from jax_aclnn import _native
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_aclnn as ja
-from cann_simulator import CHIP_WITHOUT_BFLOAT16, CHIPS
+from doubles.cann_simulator import CHIP_WITHOUT_BFLOAT16, CHIPS
 from helpers import (
     BFLOAT16,
     DTYPES,

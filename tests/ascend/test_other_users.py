@@ -7,8 +7,8 @@ import jax
 import numpy as np
 import pytest
 
-import cann_simulator
 import jax_aclnn as ja
+from doubles import cann_simulator
 from processes import finish, start
 
 from .programs import PROGRAMS
@@ -38,7 +38,8 @@ def test_no_thread_of_the_program_is_given_a_context(simulator):
 
 
 WHOLE_LIFE = """
-import atexit, os, warnings, cann_simulator, jax_aclnn as ja
+import atexit, os, warnings, jax_aclnn as ja
+from doubles import cann_simulator
 from ascend.programs import PROGRAMS
 
 other = cann_simulator.OtherUser({root!r})

@@ -13,7 +13,8 @@ from cuda.test_device import check_slices, look_up
 from helpers import RUN_TIME_ERRORS, W, assert_equal, i32, refused
 from jax_aclnn import _backends, _native
 from jax_aclnn._backends.cuda import launch
-from processes import TESTS, platforms_for
+from processes import TESTS
+from sharding.four_devices.conftest import FOR_GPUS_TOO
 
 pytestmark = pytest.mark.usefixtures("emulator", "gpu")
 
@@ -52,17 +53,14 @@ def test_a_result_with_an_address_of_its_own_starts_as_its_operand(emulator):
     assert emulator.calls["cuMemcpyDtoDAsync_v2"] > 0
 
 
-def test_the_documented_check_of_a_device_covers_several_gpus(monkeypatch):
+def test_the_documented_check_of_a_device_covers_several_gpus():
     manual = (TESTS.parent / "docs/cuda.md").read_text()
     (command,) = re.findall(r"pytest --backend=cuda .*", manual)
     assert {"tests/cuda", "tests/sharding"} <= set(command.split())
     # A test that asks for the emulator is skipped on a GPU.
     for file in ("cuda/test_device.py", "sharding/four_devices/test_cuda.py"):
         assert "emulator" not in (TESTS / file).read_text()
-    assert platforms_for("test_cuda") == "cpu"
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(jax, "device_count", lambda: 4)
-    assert platforms_for("test_cuda") == "cuda,cpu"
+    assert "test_cuda" in FOR_GPUS_TOO
 
 
 def test_a_kernel_is_compiled_once_and_loaded_once_for_each_device(emulator, unloaded):

@@ -1,4 +1,4 @@
-// Runs the Ascend handlers against the simulator in tests/cann_simulator.
+// Runs the Ascend handlers against the simulator in tests/doubles/cann_simulator.
 #include <dlfcn.h>
 
 #include <algorithm>

@@ -96,7 +96,7 @@ Example SparseMerge(Draw& draw);
 Example SparseAdd(Draw& draw);
 Example SparseStep(Draw& draw);
 
-// `root` is an installation that tests/cann_simulator built.
+// `root` is an installation that tests/doubles/cann_simulator built.
 void UseSimulator(const std::string& root);
 bool AscendTakes(const std::string& handler, const Example& example);
 bool RoundsDifferentlyOnAscend(const std::string& handler);

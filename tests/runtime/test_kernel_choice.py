@@ -109,3 +109,10 @@ def test_a_few_rows_of_a_computed_table_go_to_xla_and_still_raise():
 )
 def test_accelerate_leaves_to_xla_what_would_not_gain(read, expected):
     assert uses_a_kernel(ja.accelerate(read), LARGE, LARGE.update(dtype="int32")) == expected
+
+
+@pytest.mark.parametrize(("pieces", "handlers"), [(4, 0), (4096, 1)])
+def test_auto_leaves_only_a_few_small_pieces_to_xla(pieces, handlers):
+    with ja.backend("auto"):
+        text = jax.jit(lambda x: ja.split(x, 1)).lower(jnp.ones((pieces, 4))).as_text()
+    assert text.count("custom_call @jax_aclnn_split") == handlers

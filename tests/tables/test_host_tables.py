@@ -196,7 +196,7 @@ def test_beside_a_second_client():
     """This file again, and the tests of what only then differs."""
     files = "tables/second_client.py", __file__, "sharding/four_devices/test_host_tables.py"
     options = "-p", "no:cacheprovider", "-p", "tables.second_client", "-k", "not beside_a_second"
-    finish(start("-m", "pytest", *options, *files, JAX_PLATFORMS="", JAX_NUM_CPU_DEVICES="4"))
+    finish(start("-m", "pytest", *options, *files, JAX_PLATFORMS=""))
 
 
 def test_it_resumes_from_a_checkpoint_in_a_grown_set(host, tmp_path):

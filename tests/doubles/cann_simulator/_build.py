@@ -10,7 +10,7 @@ from pathlib import Path
 
 CORE = "simulator/core.so"
 SOURCES = Path(__file__).resolve().parent
-CACHE = SOURCES.parents[1] / "build/cann_simulator"
+CACHE = SOURCES.parents[2] / "build/cann_simulator"
 
 
 def _both_phases(*ops: str) -> list[str]:

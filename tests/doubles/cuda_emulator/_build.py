@@ -12,7 +12,7 @@ from pathlib import Path
 import jax
 
 SOURCES = Path(__file__).resolve().parent
-CACHE = SOURCES.parents[1] / "build/cuda_emulator"
+CACHE = SOURCES.parents[2] / "build/cuda_emulator"
 
 _FLAGS = "-std=c++20 -shared -fPIC -pipe -fvisibility=hidden -Wall -Wextra -Werror"
 # Compiling costs far more than running, and -O0 takes a third of the time of -Og.

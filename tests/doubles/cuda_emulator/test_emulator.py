@@ -13,7 +13,7 @@ import jax
 import numpy as np
 import pytest
 
-import cuda_emulator
+from doubles import cuda_emulator
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the emulator needs Linux")
 

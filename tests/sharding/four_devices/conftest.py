@@ -1,4 +1,13 @@
-import os
+import jax
+import pytest
 
-# JAX counts its devices once, so `test_four_devices.py` runs these files in other processes.
-collect_ignore_glob = [] if os.environ.get("JAX_NUM_CPU_DEVICES") == "4" else ["test_*.py"]
+# The other files expect the CPU's kernels.
+FOR_GPUS_TOO = ("test_cuda", "test_host_tables")
+
+
+@pytest.fixture(autouse=True)
+def four_devices(request):
+    if jax.default_backend() != "cpu" and request.path.stem not in FOR_GPUS_TOO:
+        pytest.skip("it runs with JAX_PLATFORMS=cpu")
+    if jax.device_count() < 4:
+        pytest.skip("it needs four devices")

@@ -2,12 +2,12 @@
 
 import pytest
 
-from cann_simulator import (
+from doubles.cann_simulator import (
     LAYOUTS,
     Simulator,
     build,
 )
-from cann_simulator.client import Client
+from doubles.cann_simulator.client import Client
 
 
 @pytest.fixture(scope="module")

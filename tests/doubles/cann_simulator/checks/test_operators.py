@@ -7,7 +7,13 @@ import pytest
 from ml_dtypes import bfloat16
 from numpy.testing import assert_array_equal
 
-from cann_checks.common import (
+from doubles.cann_simulator import (
+    CHIP_WITHOUT_BFLOAT16,
+    CHIPS,
+    FUNCTIONS,
+    GARBAGE,
+)
+from doubles.cann_simulator.checks.common import (
     FAULT,
     INNER_NULLPTR,
     INVALID,
@@ -20,12 +26,6 @@ from cann_checks.common import (
     assert_violation,
     lookup,
     reopen,
-)
-from cann_simulator import (
-    CHIP_WITHOUT_BFLOAT16,
-    CHIPS,
-    FUNCTIONS,
-    GARBAGE,
 )
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="CANN exists only for Linux")

@@ -13,7 +13,17 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from cann_checks.common import (
+from doubles.cann_simulator import (
+    CHIPS,
+    FUNCTIONS,
+    GARBAGE,
+    LAYOUTS,
+    OtherUser,
+    Simulator,
+    build,
+    current_context,
+)
+from doubles.cann_simulator.checks.common import (
     FAULT,
     INVALID,
     NULLPTR,
@@ -24,17 +34,7 @@ from cann_checks.common import (
     lookup,
     reopen,
 )
-from cann_simulator import (
-    CHIPS,
-    FUNCTIONS,
-    GARBAGE,
-    LAYOUTS,
-    OtherUser,
-    Simulator,
-    build,
-    current_context,
-)
-from cann_simulator.client import TO_HOST
+from doubles.cann_simulator.client import TO_HOST
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="CANN exists only for Linux")
 
