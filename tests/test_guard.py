@@ -2,6 +2,7 @@
 
 import functools
 import signal
+import threading
 import time
 
 import jax
@@ -14,6 +15,7 @@ from jax import lax
 import jax_aclnn as ja
 from helpers import W, assert_close, assert_equal, i32, refused
 from ops.examples import each_indexed_op, indexed
+from tables.hosting import HeldModel
 
 GOOD, BAD = i32([[0, 2], [1, 1]]), i32([[0, 2], [1, 7]])
 OPTIMIZER = ja.optim.adagrad(0.5)
@@ -235,3 +237,21 @@ def test_ctrl_c_during_a_step_arrives_once_its_results_are_assigned(ctrl_c, call
             x = step(x)
         time.sleep(60)
     assert x.tolist() == [1, 1] and signal.getsignal(signal.SIGINT) is handler
+
+
+@pytest.mark.parametrize("as_ids", [jnp.array, np.int64], ids=["JAX", "NumPy"])
+def test_the_checks_do_not_wait_for_the_last_step(as_ids):
+    step = donating(lambda table, ids: ja.index_add(table, 0, ids, jnp.ones((2, 2))))
+    good, bad, model = as_ids([0, 2]), as_ids([0, 7]), HeldModel()
+    table = step(jnp.array(W), good).block_until_ready()
+    try:
+        table = step(step(model.after_release(table), good), good)
+        with ja.backend("xla"):  # The checks follow the settings of the caller's thread.
+            table = step(table, bad)
+        assert not table.is_ready()
+        threading.Timer(0.1, model.release).start()
+        with out_of_range("index_add"):
+            step(table, bad)
+    finally:
+        model.release()
+    assert_equal(table, W + np.float32([[4], [0], [3]]))

@@ -12,6 +12,7 @@ from jax import Array
 from jax.interpreters import partial_eval
 
 from jax_aclnn._core import interrupts
+from jax_aclnn._guard.beside import Beside
 from jax_aclnn._guard.checks import run_checks
 
 Step = TypeVar("Step", bound=Callable[..., Any])
@@ -70,8 +71,9 @@ class _Check:
 
     def __init__(self, step: Callable[..., Any]):
         self._step = step
-        self._compiled = jax.jit(self._checks, static_argnums=(0, 1))
+        self._compiled = jax.jit(self._checks, static_argnums=0)
         self._static: dict[Any, list[int] | None] = {}
+        self._beside = Beside(self._compiled)
 
     def __call__(self, args: Any, kwargs: Any) -> None:
         leaves, structure = jax.tree.flatten((args, kwargs))
@@ -79,11 +81,13 @@ class _Check:
             self._static[key] = self._static_positions(structure, leaves)
         if (positions := self._static[key]) is None:
             return
-        static = tuple((i, type(leaves[i]), leaves[i]) for i in positions)
+        static = structure, tuple((i, type(leaves[i]), leaves[i]) for i in positions)
         for i in positions:
             leaves[i] = None
+        if self._beside.succeeds(static, leaves):
+            return
         try:
-            self._compiled(structure, static, leaves).block_until_ready()
+            self._compiled(static, leaves).block_until_ready()
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if fault := _FAULT.search(str(error)):
                 raise ValueError(fault[1]) from None
@@ -125,8 +129,9 @@ class _Check:
 
         return jax.make_jaxpr(call)(leaves)
 
-    def _checks(self, structure: Any, static: Any, leaves: Sequence[Any]) -> Array:
-        program = self._traced(structure, {i: x for i, _, x in static}, leaves)
+    def _checks(self, static: Any, leaves: Sequence[Any]) -> Array:
+        structure, values = static
+        program = self._traced(structure, {i: x for i, _, x in values}, leaves)
         # The step drops the check of a result that it does not use.
         live, _ = partial_eval.dce_jaxpr(program.jaxpr, True, instantiate=True)
         return run_checks(program.replace(jaxpr=live), jax.tree.leaves(leaves))

@@ -82,10 +82,16 @@ class HeldModel:
     def __call__(self, rows):
         """The gradients, and a key that is made after them."""
         gradients, one = jax.jit(lambda rows: (jax.grad(loss_of)(rows), jnp.ones(())))(rows)
-        flags = jax.device_put(self._flags, one.addressable_shards[0].device, may_alias=True)
-        assert flags.unsafe_buffer_pointer() == self._flags.ctypes.data
         jax.block_until_ready(gradients)
-        return _after(jax.device_put(_one_once_set(flags), one.sharding), gradients)
+        return _after(jax.device_put(self._one_beside(one), one.sharding), gradients)
+
+    def after_release(self, x):
+        return _after(self._one_beside(x), x)[0]
+
+    def _one_beside(self, x):
+        flags = jax.device_put(self._flags, x.addressable_shards[0].device, may_alias=True)
+        assert flags.unsafe_buffer_pointer() == self._flags.ctypes.data
+        return _one_once_set(flags)
 
 
 @jax.jit
