@@ -5,12 +5,14 @@ ends it. So a lookup whose rows are needed anyway is not fused.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from jax import Array, P, lax
+from jax.extend.core import Literal
 
 from jax_aclnn._accelerate.graph import Atom, Equation, Graph, Left, Step
 from jax_aclnn._accelerate.layout import Indexing, check_types
@@ -69,6 +71,10 @@ def fused(lookup: Equation, graph: Graph) -> dict[int, Step]:
             raise Left("XLA sums single numbers as fast")
         if name in SUMS:
             last = SUMS[name](eqn, chain)
+            if division := _division_by_count(eqn, chain):
+                steps[id(eqn)] = Step("", lambda rows: rows, [chain.rows])
+                mean = functools.partial(last.compute, mode="mean")
+                eqn, last = division, Step(last.becomes, mean, eqn.outvars)
             return steps | {id(lookup): first._replace(becomes=last.becomes), id(eqn): last}
         if name not in LINKS:
             raise Left(f"its rows go to {name}")
@@ -187,7 +193,17 @@ def _check_bag(chain: Chain, axes: tuple[int, ...]) -> None:
 def _sum(eqn: Equation, chain: Chain) -> Step:
     axes = tuple(eqn.params["axes"])
     _check_bag(chain, axes)
-    return Step("embedding_bag", lambda rows: rows.summed(axes), [chain.rows])
+    return Step("embedding_bag", functools.partial(Rows.summed, axes=axes), [chain.rows])
+
+
+def _division_by_count(eqn: Equation, chain: Chain) -> Equation | None:
+    """The equation that makes a mean of this sum, if nothing else needs the sum."""
+    (total,), reader = eqn.outvars, chain.graph.only_reader(eqn.outvars[0])
+    if eqn.primitive.name != "reduce_sum" or not reader or reader.primitive.name != "div":
+        return None
+    divisor, count = reader.invars[1], chain.rows.aval.size // total.aval.size
+    is_count = isinstance(divisor, Literal) and np.ndim(divisor.val) == 0 and divisor.val == count
+    return reader if is_count else None
 
 
 def _weighted_sum(eqn: Equation, chain: Chain) -> Step:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -109,15 +109,19 @@ class Rows(Record):
     def _hole_values(self) -> Array:
         return jnp.where(self._skipped, self.holes, 0).astype(widened(self.dtype))
 
-    def summed(self, axes: Sequence[int]) -> Array:
+    def summed(self, axes: Sequence[int], mode: Literal["sum", "mean"] = "sum") -> Array:
         """The sum over these axes of the ids, as one bag for each position on the others."""
+        # The kernel's mean takes no weights, counts no skipped id, and has the table's dtype.
+        is_plain = self.weights is None and self.holes is None and self.dtype == self.table.dtype
+        if mode == "mean" and not is_plain:
+            return self.summed(axes) / math.prod(self.ids.shape[axis] for axis in axes)
         kept = [axis for axis in range(self._id_rank) if axis not in axes]
         rows = self.transposed([*kept, *sorted(axes)])._merged_from(len(kept))
         lists = rows.ids, rows.weights
         ids, weights = jax.tree.map(lambda x: whole_along(rows._flat(x), -1), lists)
         table, p = rows.table, rows.p
         own = BagParams(
-            op=p.op, backend=p.backend, axis=0, raises=p.raises, mode="sum", padding=None
+            op=p.op, backend=p.backend, axis=0, raises=p.raises, mode=mode, padding=None
         ).but(widens=rows.dtype != table.dtype)
 
         def pool(table: Array) -> Array:

@@ -20,6 +20,7 @@ _FEWEST_BYTES = {
 }
 # Shorter runs between broadcast axes would leave a streaming kernel mostly in its scalar tail.
 _FEWEST_STREAMED_COLUMNS = 64
+_CACHED_BYTES = 1 << 20
 
 
 def _prefers_xla(call: Call, work: Work) -> bool:
@@ -37,7 +38,9 @@ def _prefers_xla(call: Call, work: Work) -> bool:
     if work.kind == "read" and not keeps_a_call:
         # JAX's own indexing prepares its ids in a pass that costs as much as reading one number.
         is_one_number = work.width == 1 and call.op == STAND_IN
-        return is_one_number or (work.is_one_row and near.fuse_with_results())
+        # Storing a few numbers costs more than reading them from the cache where they are used.
+        is_short = 1 < work.width < 4 and work.table <= _CACHED_BYTES
+        return is_one_number or ((work.is_one_row or is_short) and near.fuse_with_results())
     # XLA turns a sum into zeros, which is then added to a table, into a sum into that table.
     return 4 * work.moved < work.filled and near.add_result_to_another()
 

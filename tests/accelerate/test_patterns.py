@@ -69,6 +69,12 @@ CASES = {
     "segment sum": (lambda t, i, w: segments(t.T, i), ["index_add"], True),
     "segment max": (lambda t, i, w: segment_max(t.T, i.ravel(), 5), ["scatter_reduce"], True),
     "mean": (lambda t, i, w: take(t, i).mean(1), BAG, True),
+    "plain mean": (lambda t, i, w: t[i].mean(1), BAG, False),
+    "plain mean of halves": (lambda t, i, w: t.astype(BFLOAT16)[i].mean((0, 1)), BAG, False),
+    "plain mean, 3-D": (lambda t, i, w: t.reshape(5, 2, 3)[i].mean(0), BAG, False),
+    "plain mean, ours": (lambda t, i, w: ja.embedding(t, i % 5).mean(0), BAG, True),
+    "sum over another number": (lambda t, i, w: t[i].sum(1) / 2, BAG, False),
+    "a number over a sum": (lambda t, i, w: 3 / (9 + t**2)[i].sum(1), BAG, False),
     "sum of the first axis": (lambda t, i, w: t[i].sum(0), BAG, False),
     "sum of both": (lambda t, i, w: take(t, i).sum((0, 1), keepdims=True), BAG, True),
     "1-D": (lambda t, i, w: (take(t[:, 0], i) * w).sum(1), ["embedding (not fused"], True),
@@ -139,3 +145,8 @@ def test_a_fused_lookup_of_ours_still_raises(backend, pool):
     fast = jax.jit(ja.accelerate(lambda table, ids: pool(ja.embedding(table, ids))))
     with bad_index("embedding", 7, (1, 0), 5):
         fast(TABLE, i32([[0, 1, 2], [7, 0, 0]])).block_until_ready()
+
+
+def test_a_plain_mean_is_divided_by_its_bag():
+    mean = ja.accelerate(jax.vmap(lambda t, i: ja.embedding(t, i).mean(0), (None, 0)))
+    assert "div" not in [eqn.primitive.name for eqn in jax.make_jaxpr(mean)(TABLE, IDS).eqns]

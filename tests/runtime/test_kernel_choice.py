@@ -116,3 +116,18 @@ def test_auto_leaves_only_a_few_small_pieces_to_xla(pieces, handlers):
     with ja.backend("auto"):
         text = jax.jit(lambda x: ja.split(x, 1)).lower(jnp.ones((pieces, 4))).as_text()
     assert text.count("custom_call @jax_aclnn_split") == handlers
+
+
+@pytest.mark.parametrize(
+    ("shape", "after", "expected"),
+    [
+        ((1000, 3), jnp.tanh, False),
+        ((1000, 3), lambda rows: rows, True),
+        ((1000, 8), jnp.tanh, True),
+        ((10**6, 3), jnp.tanh, True),
+    ],
+    ids=["short rows", "alone", "longer rows", "large table"],
+)
+def test_short_cached_rows_fuse_with_their_reader(shape, after, expected):
+    read = ja.accelerate(lambda table, ids: after(table[ids]))
+    assert uses_a_kernel(read, LARGE.update(shape=shape), jnp.zeros(10**5, "int32")) == expected
