@@ -72,7 +72,8 @@ def reset_rows(optimizer: Any, params: Any, state: Any, rows: Any) -> tuple[Any,
         optimizer: One of `ja.optim` or of optax, or any chain, partition or wrapper of them.
         params: The parameters.
         state: The optimizer's state for them.
-        rows: A tree like `params`, of None or `(ids, values)`. An id of -1 names no row.
+        rows: A tree like `params`, of None or `(ids, values)`. A dict may leave out a None.
+            An id of -1 names no row.
 
     >>> table, optimizer = jnp.ones((3, 1)), ja.optim.adagrad(1.0)
     >>> _, state = optimizer.update(table, optimizer.init(table))
@@ -123,9 +124,9 @@ def _for_each_leaf(op: str, params: Any, rows: Any) -> list[Any]:
     if rows is None:
         return [None] * len(jax.tree.leaves(params))
     # Flax has dicts of its own, and puts each array in a box.
-    if isinstance(params, Mapping) and isinstance(rows, Mapping) and params.keys() == rows.keys():
+    if isinstance(params, Mapping) and isinstance(rows, Mapping) and params.keys() >= rows.keys():
         keyed = jax.tree.leaves_with_path(params, lambda x: x is not params)
-        return [each for (entry,), x in keyed for each in _for_each_leaf(op, x, rows[entry.key])]
+        return [each for (at,), x in keyed for each in _for_each_leaf(op, x, rows.get(at.key))]
     if (
         isinstance(rows, tuple)
         and not isinstance(params, Mapping | Sequence)

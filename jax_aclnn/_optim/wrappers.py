@@ -13,6 +13,7 @@ from jax_aclnn._core.workarounds import order_after, widen
 from jax_aclnn._ops.portable import zero_unless
 from jax_aclnn._ops.terms import merge_p, term_params
 from jax_aclnn._optim.rows import NOT_BY_ROWS, owners_of
+from jax_aclnn._optim.sizes import check_ignores_sizes
 from jax_aclnn._optim.stepping import SparseChange
 from jax_aclnn._optim.updates import as_array
 from jax_aclnn._sparse.donation import replacing
@@ -51,7 +52,7 @@ def lazy(transformation: Any) -> Any:
     """
     import optax
 
-    inner = optax.with_extra_args_support(transformation)
+    inner, seen = optax.with_extra_args_support(transformation), set()
 
     def accumulates(state: Any) -> bool:
         return isinstance(state, optax.MultiStepsState | optax.ApplyEvery)
@@ -71,6 +72,14 @@ def lazy(transformation: Any) -> Any:
         old, state_structure = jax.tree.flatten(state)
         counts = {i: rows.ids.shape[0] for i, rows in named.items()}
         owners = owners_of("lazy", inner, structure, tables, counts, len(old))
+
+        def first_step(dense: list[Array]) -> Any:
+            tree = structure.unflatten(dense)
+            return inner.update(tree, inner.init(tree), tree, **extra)
+
+        if (sizes := (structure, *((grads[i].shape, n) for i, n in counts.items()))) not in seen:
+            check_ignores_sizes(first_step, grads, counts)
+            seen.add(sizes)
 
         small_grads = [named[i].gradient if i in named else g for i, g in enumerate(grads)]
         small_state = [

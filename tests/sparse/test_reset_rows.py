@@ -104,3 +104,9 @@ def test_the_rows_of_an_nnx_layer_are_plain_dicts():
     rows = TABLES.init_rows(jax.random.key(1), {"c": [0]})
     params, _ = ja.optim.reset_rows(opt, params, opt.init(params), {"embeddings": rows})
     assert_equal(params["embeddings"][NARROW][...], rows[NARROW][1])
+
+
+def test_a_dict_may_leave_out_the_other_parameters():
+    opt, params = optimizer("adagrad"), {"head": jnp.ones(2), "t": jnp.asarray(W)}
+    new, _ = ja.optim.reset_rows(opt, params, opt.init(params), {"t": ([1], 0)})
+    assert new["head"].tolist() == [1, 1] and new["t"].tolist() == [[1, 2], [0, 0], [5, 6]]

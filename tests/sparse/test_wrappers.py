@@ -237,3 +237,30 @@ def test_lazy_refuses_a_transformation_that_defers_its_updates(deferring):
     gradient = ja.sparse.RowGrad.from_rows([1], [[1.0]], table.shape)
     with pytest.raises(ValueError, match=r"lazy: .*ja\.sparse\.sum"):
         opt.update(gradient, opt.init(table), table)
+
+
+def is_large(tree):
+    return jax.tree.map(lambda x: len(x) > 100, tree)
+
+
+def by_size(large, small):
+    return lambda labels: optax.partition({True: large, False: small}, labels)
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (lambda mask: optax.chain(optax.add_decayed_weights(1, mask), optax.sgd(0.25)), 0.5),
+        (by_size(optax.set_to_zero(), optax.sgd(0.25)), 1),
+        (by_size(optax.sgd(0.5), optax.sgd(0.25)), 0.5),
+    ],
+    ids=["mask", "frozen", "two rates"],
+)
+def test_lazy_refuses_labels_that_its_small_table_would_change(make, expected):
+    params, grads = {"t": jnp.ones((500, 2))}, {"t": from_rows([7], [[1, 1]], (500, 2))}
+    opt = ja.optim.lazy(make(is_large))
+    with refused("lazy", "by the size of a table", "pass that tree"):
+        opt.update(grads, opt.init(params), params)
+    opt = ja.optim.lazy(make(is_large(params)))
+    updates, _ = opt.update(grads, opt.init(params), params)
+    assert optax.apply_updates(params, updates)["t"][7].tolist() == [expected] * 2
