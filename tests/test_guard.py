@@ -15,6 +15,7 @@ from jax import lax
 import jax_aclnn as ja
 from helpers import W, assert_close, assert_equal, i32, refused
 from ops.examples import each_indexed_op, indexed
+from processes import call_in_new_process
 from tables.hosting import HeldModel
 
 GOOD, BAD = i32([[0, 2], [1, 1]]), i32([[0, 2], [1, 7]])
@@ -239,9 +240,13 @@ def test_ctrl_c_during_a_step_arrives_once_its_results_are_assigned(ctrl_c, call
     assert x.tolist() == [1, 1] and signal.getsignal(signal.SIGINT) is handler
 
 
-@pytest.mark.parametrize("as_ids", [jnp.array, np.int64], ids=["JAX", "NumPy"])
+@pytest.mark.parametrize(
+    "as_ids",
+    [jnp.array, np.int64, pytest.param(np.int64, marks=pytest.mark.x64)],
+    ids=["JAX", "NumPy", "x64"],
+)
 def test_the_checks_do_not_wait_for_the_last_step(as_ids):
-    step = donating(lambda table, ids: ja.index_add(table, 0, ids, jnp.ones((2, 2))))
+    step = donating(lambda table, ids: ja.index_add(table, 0, ids, jnp.ones((2, 2), "float32")))
     good, bad, model = as_ids([0, 2]), as_ids([0, 7]), HeldModel()
     table = step(jnp.array(W), good).block_until_ready()
     try:
@@ -255,3 +260,17 @@ def test_the_checks_do_not_wait_for_the_last_step(as_ids):
     finally:
         model.release()
     assert_equal(table, W + np.float32([[4], [0], [3]]))
+
+
+def train_after_the_main_thread():
+    def train():
+        threading.main_thread().join()
+        step, model = donating(descending(read)), HeldModel()
+        threading.Timer(0.5, model.release).start()
+        print(step(model.after_release(jnp.array(W)), GOOD)[0].tolist())
+
+    threading.Thread(target=train).start()
+
+
+def test_a_loop_may_outlive_the_main_thread():
+    assert call_in_new_process(train_after_the_main_thread) == "[-1.0, -2.0]"

@@ -30,7 +30,7 @@ _LONGEST_BAG = 4096
 class Chain:
     graph: Graph
     rows: Any  # The variable that holds them so far.
-    row: tuple[int, ...]  # The shape of one.
+    row: tuple[int, ...]  # The shape of one row.
     is_on_an_explicit_mesh: bool
     has_heads: bool = False  # Its weights differ along the first axis of a row.
 
@@ -84,6 +84,7 @@ def fused(lookup: Equation, graph: Graph) -> dict[int, Step]:
 
 
 def _gather(eqn: Equation) -> Step:
+    check_types(*(atom.aval for atom in eqn.invars))
     indexing = Indexing.of_gather(eqn)
     if not indexing.is_a_plain_lookup:
         raise Left("it does not read rows of the first axis")
@@ -116,6 +117,18 @@ def _product(eqn: Equation, chain: Chain) -> Link:
     factor, shape = chain.per_id(chain.other_operand(eqn), may_have_heads=True)
     _check_same_shape(eqn, chain)
     return lambda rows, x: rows.scaled(lax.reshape(x, shape)), [chain.rows, factor]
+
+
+def _quotient(eqn: Equation, chain: Chain) -> Link:
+    """Dropout divides by a constant. XLA too multiplies by its reciprocal."""
+    divisor = eqn.invars[1]
+    if (
+        not isinstance(divisor, Literal)
+        or np.ndim(divisor.val)
+        or not 1e-9 < abs(divisor.val) < 1e9
+    ):
+        raise Left("its rows are divided by something other than a constant")
+    return lambda rows: rows.scaled(1 / float(divisor.val)), [chain.rows]
 
 
 def _where(eqn: Equation, chain: Chain) -> Link:
@@ -174,6 +187,7 @@ def _check_same_shape(eqn: Equation, chain: Chain) -> None:
 
 LINKS: dict[str, Callable[[Equation, Chain], Link]] = {
     "mul": _product,
+    "div": _quotient,
     "select_n": _where,
     "convert_element_type": _widening,
     **dict.fromkeys(["reshape", "squeeze", "broadcast_in_dim"], _reshape),

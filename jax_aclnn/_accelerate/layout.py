@@ -41,13 +41,18 @@ class Indexing:
         table, indices, values = (atom.aval for atom in (*eqn.invars, *eqn.outvars))
         window, collapsed, indexed, *batch = eqn.params["dimension_numbers"]
         clamps = eqn.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP
-        return cls._of(table, indices, values, window, collapsed, indexed, batch, clamps)
+        check_types(table)
+        found = cls._of(table, indices, values, window, collapsed, indexed, batch, clamps)
+        if not found.is_a_plain_lookup:  # Such a lookup must get its RowGrad, whatever the batch.
+            check_types(table, indices, values)
+        return found
 
     @classmethod
     def of_scatter(cls, eqn: Equation) -> "Indexing":
         table, indices, values = (atom.aval for atom in eqn.invars)
         window, collapsed, indexed, *batch = eqn.params["dimension_numbers"]
         clamps = eqn.params["mode"] == lax.GatherScatterMode.CLIP
+        check_types(table, indices, values)
         return cls._of(table, indices, values, window, collapsed, indexed, batch, clamps)
 
     @classmethod
@@ -62,7 +67,6 @@ class Indexing:
         batch: Sequence[Axes],
         clamps: bool,
     ) -> "Indexing":
-        check_types(table, indices, values)
         paired = dict(zip(*batch, strict=True))
         kept = [i for i in range(table.ndim) if i not in collapsed and i not in paired]
         windows = dict(zip(kept, window, strict=True))

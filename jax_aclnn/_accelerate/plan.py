@@ -1,6 +1,7 @@
 """Decides what each gather and scatter of a body becomes."""
 
 from collections.abc import Callable
+from typing import Any
 
 from jax.extend.core import JaxprEqn
 
@@ -35,8 +36,8 @@ def is_candidate(eqn: JaxprEqn) -> bool:
 class Plan:
     def __init__(self, program: Program):
         self.graph = graph = Graph(program, is_candidate)
-        self.steps: dict[int, Step] = {}  # By the identity of an equation.
-        self.notes: dict[int, str] = {}  # For each candidate.
+        self.steps: dict[int, Step] = {}  # A key is the identity of an equation.
+        self.notes: dict[int, str] = {}  # Each candidate has one.
         for eqn in filter(is_candidate, graph.eqns):
             self.notes[id(eqn)] = self._match(eqn)
 
@@ -44,6 +45,10 @@ class Plan:
         name, unfused = eqn.primitive.name, ""
         if id(eqn) in self.steps:
             return f"part of the {self.steps[id(eqn)].becomes} above"
+        atoms: list[Any] = [*eqn.invars, *eqn.outvars]
+        specs = ((self.graph.explicit_sharding(x) or x.aval.sharding).spec for x in atoms)
+        if any(spec.reduced or spec.unreduced for spec in specs):
+            return "left to XLA: its sharding has reduced or unreduced axes"
         if name in fusion.LOOKUPS:
             try:
                 chain = fusion.fused(eqn, self.graph)

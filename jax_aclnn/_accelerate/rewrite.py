@@ -22,7 +22,16 @@ from jax_aclnn._walk.jaxprs import Program
 def accelerated(function: Callable[[], Any]) -> Any:
     """The result of `function()`. It closes over its arguments, so they may be of any type."""
     program, result_of = jaxprs.traced(function)
-    return result_of(_rewrite(program, []))
+    # A result may be a constant of the program, which is no array, or shares NumPy's memory.
+    return result_of([x if isinstance(x, Array) else jnp.array(x) for x in _rewrite(program, [])])
+
+
+def _accelerated_cotangents(function: Callable[[], Any]) -> Any:
+    """The same, with None for zeros. An infinite slope would turn real zeros into NaN."""
+    program, result_of = jaxprs.traced(function)
+    graph = Plan(program).graph
+    pairs = zip(graph.outvars, _rewrite(program, []), strict=True)
+    return result_of([None if graph.is_zero(var) else x for var, x in pairs])
 
 
 class _Rewrite(walk.Walk[Any]):
@@ -80,7 +89,10 @@ class _Rewrite(walk.Walk[Any]):
 
     def custom_derivative(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         """Accelerates the function, and its own rule once that is traced."""
-        fixed = eqn.params["num_consts"]
+        params = jaxprs.params_of(eqn)
+        if params["symbolic_zeros"]:  # A wrapper would hide from its rule what is not perturbed.
+            return self.call(eqn, operands)
+        fixed = params["num_consts"]
 
         def with_rule(xs: Sequence[Any]) -> Callable[..., list[Any]]:
             return lambda *moving: jaxprs.bind(eqn, [*xs[:fixed], *moving])
@@ -95,12 +107,12 @@ class _Rewrite(walk.Walk[Any]):
             return accelerated(lambda: jax.vjp(with_rule(xs), *xs[fixed:]))
 
         def backward(pull_back: Any, cotangents: Any) -> Any:
-            return (None,) * fixed + accelerated(lambda: pull_back(cotangents))
+            return (None,) * fixed + _accelerated_cotangents(lambda: pull_back(cotangents))
 
         with_jvp, with_vjp = jax.custom_jvp(body), jax.custom_vjp(body)
         with_jvp.defjvp(jvp)
         with_vjp.defvjp(forward, backward)
-        return (with_jvp if eqn.primitive.name == "custom_jvp_call" else with_vjp)(*operands)
+        return (with_jvp if params["is_jvp"] else with_vjp)(*operands)
 
 
 _BODIES = ("jaxpr", "call_jaxpr", "cond_jaxpr", "body_jaxpr", "branches")

@@ -37,7 +37,7 @@ class Rows(Record):
     ids: Array
     p: RowParams
     dtype: np.dtype
-    weights: Array | None = None  # Widened.
+    weights: Array | None = None  # They are widened.
     holes: Any = None  # An array or a float, or None if no id is skipped.
 
     @classmethod
@@ -74,8 +74,12 @@ class Rows(Record):
         holes = marks if self.holes is None else marks + self.holes
         return self.but(ids=ids, p=self.p.but(raises=False), holes=holes)
 
-    def scaled(self, factor: Array) -> "Rows":
+    def scaled(self, factor: Any) -> "Rows":
         factor = self._per_id(factor).astype(widened(self.dtype))
+        # Between arrays of one shape, XLA makes a `where` of a product with a mask. The holes would
+        # then lose a NaN that the user's wider rows keep.
+        if not self._has_no_holes() and math.prod(self.table.shape[1:]) > 1:
+            factor = lax.optimization_barrier(factor)
         holes = None if self.holes is None else self._hole_values() * factor
         weights = factor if self.weights is None else self.weights * factor
         return self.but(weights=weights, holes=holes)
@@ -97,7 +101,7 @@ class Rows(Record):
         return self.moved(lambda x, _: lax.transpose(x, (*order, *range(len(order), x.ndim))))
 
     def _merged_from(self, axis: int) -> "Rows":
-        """With one axis in place of those of the ids from `axis` on."""
+        """Merges the axes of the ids from `axis` on into one."""
         if axis == self._id_rank - 1:
             return self
         count = math.prod(self.ids.shape[axis : self._id_rank])

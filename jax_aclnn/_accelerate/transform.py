@@ -1,6 +1,7 @@
 """`accelerate`."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,7 +12,6 @@ from jax.extend.core import jaxprs_in_params
 from jax_aclnn._accelerate.plan import Plan
 from jax_aclnn._accelerate.rewrite import accelerated
 from jax_aclnn._core.backend import TARGET_PREFIX
-from jax_aclnn._core.workarounds import checkpoint_of
 from jax_aclnn._walk import jaxprs, walk
 from jax_aclnn._walk.jaxprs import Program
 
@@ -57,6 +57,8 @@ class _Call:
 
     def __init__(self, fun: Callable[..., Any], args: Any, kwargs: dict[str, Any]):
         self._nnx: Any = sys.modules.get("flax.nnx")
+        if inspect.ismethod(fun):  # As a pytree, it shows the object that it is bound to.
+            fun = jax.tree_util.Partial(fun.__func__, fun.__self__)
         self._fun, self._args, self._kwargs = fun, args, kwargs
         self._objects = dict(enumerate(self._objects_in([fun, *args, *kwargs.values()])))
 
@@ -107,8 +109,9 @@ def _notes(program: Program) -> Iterator[str]:
     for eqn in plan.graph.eqns:
         if note := plan.notes.get(id(eqn)):
             name = eqn.primitive.name.removeprefix(TARGET_PREFIX)
-            yield jaxprs.place_of(eqn)
+            scope = str(eqn.source_info.name_stack)  # A library's layers all have the same line.
+            yield jaxprs.place_of(eqn) + (f", in {scope}" if scope else "")
             yield f"  {name} of {eqn.invars[0].aval.str_short()} -> {note}"
         elif walk.kind_of(eqn):
-            for body in jaxprs_in_params(checkpoint_of(eqn) or eqn.params):
+            for body in jaxprs_in_params(jaxprs.params_of(eqn)):
                 yield from _notes(body)

@@ -226,7 +226,7 @@ def is_zeros(value: ir.Value) -> bool:
         source = source.operands[0].owner
     if isinstance(source, ir.Block) or source.operation.name != "stablehlo.constant":
         return False
-    # As text, because MLIR's bindings fail on a complex attribute.
+    # This reads the text, because MLIR's bindings fail on a complex attribute.
     text = source.operation.get_asm(large_elements_limit=1, use_local_scope=True)
     return any(zero in text for zero in ("dense<0.000000e+00>", "dense<0>"))
 
@@ -268,6 +268,18 @@ def checkpoint_of(eqn: JaxprEqn) -> dict[str, Any] | None:
         return eqn.params
     wrapped = getattr(eqn.params.get("_prim"), "params", {})
     return wrapped if {"jaxpr", "policy"} <= set(wrapped) else None
+
+
+def custom_derivative_of(eqn: JaxprEqn) -> dict[str, Any] | None:
+    """The same for a `custom_jvp` or a `custom_vjp`, which `jax_custom_jvp3` and its twin wrap."""
+    if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
+        return eqn.params | {"is_jvp": "jvp" in eqn.primitive.name}
+    wrapped: Any = eqn.params.get("_prim")
+    traced, kind = getattr(wrapped, "params", {}).get("traced"), type(wrapped).__name__
+    if not (traced and kind.startswith(("CustomJVP", "CustomVJP"))):
+        return None
+    fixed = len(eqn.invars) - traced.in_tree.num_leaves
+    return wrapped.params | {"jaxpr": traced.jaxpr, "num_consts": fixed, "is_jvp": "JVP" in kind}
 
 
 def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:

@@ -20,7 +20,7 @@ class _Compiled:
 
 
 class Beside:
-    """For a jitted function of a static argument and a list of leaves."""
+    """The checks are a jitted function of a static argument and a list of leaves."""
 
     def __init__(self, checks: Any) -> None:
         self._checks, self._thread = checks, ThreadPoolExecutor(1, "jax_aclnn guard")
@@ -37,7 +37,15 @@ class Beside:
         compiled.executable = run
         if not _is_one_cpu(run.output_shardings):
             return False
-        return not self._thread.submit(lambda: run(leaves).block_until_ready()).exception()
+        try:
+            return not self._thread.submit(_call, run, leaves, jax.enable_x64.value).exception()
+        except RuntimeError:  # Once the main thread has ended, an executor takes no more work.
+            return False
+
+
+def _call(executable: Any, leaves: Sequence[Any], has_x64: bool) -> None:
+    with jax.enable_x64(has_x64):  # It decides the dtypes that NumPy's arrays are given.
+        executable(leaves).block_until_ready()
 
 
 def _is_being_computed(x: Any) -> bool:

@@ -84,7 +84,7 @@ class _Checks(walk.Walk[Array | None]):
         return [x is not None for x in results]
 
     def _carried(self, body: Program, consts: Values, carry: Values, others: Values) -> Values:
-        """Without the values that are left to the step on any turn of a loop."""
+        """The carry, with None for each value that is left to the step on any turn of a loop."""
         while True:
             settled = _only(self._known(body, [*consts, *carry, *others]), carry)
             if all(a is b for a, b in zip(settled, carry, strict=True)):

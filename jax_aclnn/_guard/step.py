@@ -44,8 +44,8 @@ def guard(step: Step) -> Step:
         raise TypeError(f"guard: step must be a jitted function, got a {type(step).__name__}")
     check = _Check(step)
 
-    # A plain function, because Python then handles no signal between its return and the caller's
-    # assignment of the results.
+    # This is a plain function, because Python then handles no signal between its return and the
+    # caller's assignment of the results.
     @functools.wraps(step, updated=())
     def guarded(*args: Any, **kwargs: Any) -> Any:
         interrupts.deliver_postponed()

@@ -34,6 +34,8 @@ def vdot(a: Any, b: Any) -> Array:
         raise ValueError(f"sparse.vdot: a and b must be trees alike, got {structure} and {other}")
     products = []
     for (path, first), (_, second) in zip(firsts, seconds, strict=True):
+        if any(getattr(x, "dtype", None) == jax.float0 for x in (first, second)):
+            continue  # This is the gradient of an integer.
         first, second = (x if is_row_grad(x) else jnp.asarray(x) for x in (first, second))
         if first.shape != second.shape:
             raise ValueError(

@@ -10,7 +10,7 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
-from jax_aclnn._core.workarounds import checkpoint_of
+from jax_aclnn._core.workarounds import checkpoint_of, custom_derivative_of
 
 V = TypeVar("V")
 # A jaxpr, with or without its constants.
@@ -103,15 +103,19 @@ def place_of(eqn: JaxprEqn) -> str:
     return f"{place}, `{code}`" if code else place
 
 
+def params_of(eqn: JaxprEqn) -> dict[str, Any]:
+    return checkpoint_of(eqn) or custom_derivative_of(eqn) or eqn.params
+
+
 def body_of(eqn: JaxprEqn) -> Program:
-    params = checkpoint_of(eqn) or eqn.params
+    params = params_of(eqn)
     return params.get("jaxpr") or params["call_jaxpr"]
 
 
 def equations_in(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
     """This one, and all that are nested in it."""
     yield eqn
-    for jaxpr in jaxprs_in_params(checkpoint_of(eqn) or eqn.params):
+    for jaxpr in jaxprs_in_params(params_of(eqn)):
         for inner in jaxpr.eqns:
             yield from equations_in(inner)
 

@@ -7,7 +7,7 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jax_aclnn._core.workarounds import checkpoint_of, scan_counts
+from jax_aclnn._core.workarounds import checkpoint_of, custom_derivative_of, scan_counts
 from jax_aclnn._walk import jaxprs
 from jax_aclnn._walk.jaxprs import Program
 
@@ -42,7 +42,6 @@ class Walk(Generic[V]):
 # The method of a walk for each primitive that has a body. A walk without it applies the equation.
 _KINDS = {
     **dict.fromkeys(["jit", "closed_call", "eval_jaxpr"], "call"),
-    **dict.fromkeys(["custom_jvp_call", "custom_vjp_call"], "custom_derivative"),
     "scan": "scan",
     "while": "while_loop",
     "cond": "cond",
@@ -53,6 +52,8 @@ _KINDS = {
 def kind_of(eqn: JaxprEqn) -> str | None:
     if eqn.params.get("branches_platforms"):  # Only the original knows how to lower its branches.
         return None
+    if custom_derivative_of(eqn):
+        return "custom_derivative"
     return "checkpoint" if checkpoint_of(eqn) else _KINDS.get(eqn.primitive.name)
 
 

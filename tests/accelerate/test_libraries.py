@@ -112,6 +112,7 @@ def test_an_nnx_model_keeps_its_state():
         model = with_dropout(nnx)
         step = nnx.jit(nnx.value_and_grad(transform(loss)))
         results = step(model), step(model), transform(model)(TOKENS)
+        results += (transform(model.__call__)(TOKENS),)
         return jax.tree.leaves((results, nnx.state(model, nnx.Not(nnx.RngKey))))
 
     got, wanted = train(ja.accelerate), train(lambda f: f)

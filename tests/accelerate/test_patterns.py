@@ -84,6 +84,8 @@ CASES = {
     "weights": (lambda t, i, w: (column(w) * take(t, i) * column(w[0])).sum(1), BAG, True),
     "where": (lambda t, i, w: jnp.where(column(i > 0), take(t, i), 0).sum(1), BAG, True),
     "where not": (lambda t, i, w: jnp.where(column(w > 0), 0, t[i] * column(w)).sum(1), BAG, False),
+    "dropout": (lambda t, i, w: jnp.where(column(w > 0), t[i] / 0.9, 0).sum(1), BAG, False),
+    "masked stray ids": (lambda t, i, w: (take(t, i) * column(abs(i) < 5)).sum(1), BAG, True),
     "mean where": (lambda t, i, w: take(t, i).mean(1, where=column(i < 5)), BAG, True),
     "einsum": (lambda t, i, w: jnp.einsum("bl,bld->bd", w, take(t, i)), BAG, True),
     "flat": (lambda t, i, w: t[i.ravel()].reshape(3, 2, 6).swapaxes(0, 1).sum(1), BAG, False),

@@ -1,5 +1,7 @@
 """`accelerate` inside and outside of JAX's transforms, and under `ja.sparse.grad`."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -216,3 +218,56 @@ def test_explain_names_the_line():
     lines = ja.accelerate(pooled).explain(jnp.asarray(TABLE), IDS).splitlines()
     assert "test_transforms.py" in lines[0] and "jnp.take(table, ids, 0).mean(-2)" in lines[0]
     assert lines[1:] == ["  gather of float32[5,4] -> embedding_bag"]
+
+
+def test_explain_names_the_scope():
+    scoped = ja.accelerate(jax.named_scope("tower")(pooled))
+    assert scoped.explain(jnp.asarray(TABLE), IDS).splitlines()[0].endswith(", in tower")
+
+
+def test_a_cotangent_of_none_stays_none():
+    @jax.custom_vjp
+    def read(table, scale):
+        return table[IDS].sum() * scale
+
+    read.defvjp(lambda *args: (read(*args), None), lambda _, g: (jnp.full(TABLE.shape, g), None))
+    fast = ja.accelerate(lambda table, x: read(table, jnp.linalg.norm(x)) + x.sum())
+    assert jax.grad(fast, (0, 1))(jnp.asarray(TABLE), jnp.zeros(2))[1].tolist() == [1, 1]
+
+
+def test_a_rule_still_sees_what_is_not_perturbed():
+    @jax.custom_jvp
+    def read(table, scale):
+        return table[IDS].sum() * scale
+
+    @functools.partial(read.defjvp, symbolic_zeros=True)
+    def _(primals, tangents):
+        assert isinstance(tangents[0], jax.custom_derivatives.SymbolicZero)
+        return read(*primals), 5 * tangents[1]
+
+    assert jax.grad(ja.accelerate(read), 1)(jnp.asarray(TABLE), 2.0) == 5
+
+
+def test_constant_results_are_arrays_of_their_own():
+    buffer = np.ones(3, "float32")
+    results = ja.accelerate(lambda: (jnp.asarray(0.0), jnp.array(buffer)))()
+    buffer[0] = 5
+    assert all(isinstance(x, jax.Array) for x in results)
+    assert results[0].weak_type and results[1].tolist() == [1, 1, 1]
+
+
+def test_a_batch_of_a_symbolic_size_still_gives_a_row_grad():
+    def step(table, ids):
+        gradient = ja.sparse.grad(ja.accelerate(lambda t: t[ids].mean(1).sum()))(table)
+        assert isinstance(gradient, ja.sparse.RowGrad)
+        return table + gradient
+
+    ids = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 2"), "int32")
+    with ja.backend("xla"):
+        exported = jax.export.export(jax.jit(step))(jnp.zeros((4, 1)), ids)
+    assert exported.call(jnp.zeros((4, 1)), jnp.array([[1, 2]])).ravel().tolist() == [
+        0,
+        0.5,
+        0.5,
+        0,
+    ]

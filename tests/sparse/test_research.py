@@ -255,3 +255,8 @@ def test_no_step_of_a_hypergradient_passes_over_the_table(make, unroll):
         loops = program(3).as_text().partition("ENTRY")[0]
         assert "f32[99999,4]" in loops
         assert not re.search(r"\n  %\S*(copy|add|broadcast)\S* = f32\[99999,4\]", loops)
+
+
+def test_vdot_skips_the_gradients_of_integers():
+    grads = jax.grad(lambda p: (p[0] ** 2).sum(), allow_int=True)([jnp.ones(2), jnp.arange(3)])
+    assert ja.sparse.vdot(grads, grads) == 8

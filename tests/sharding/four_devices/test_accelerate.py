@@ -91,3 +91,14 @@ def test_an_inner_jit_keeps_its_out_shardings():
 def test_an_eager_call_on_a_mesh_that_is_not_set(function):
     args = put_all(line(), [TABLE, IDS, WEIGHTS], [P()] * 3)
     assert_alike(ja.accelerate(function)(*args), function(*args))
+
+
+def test_a_table_with_reduced_axes_is_left_to_jax():
+    def loss(table, ids):
+        return table.at[ids].get(out_sharding=P("x")).mean(1).sum()
+
+    with jax.set_mesh(line()):
+        table = jax.reshard(jnp.ones((8, 2)), P(reduced={"x"}))
+        assert (
+            jax.jit(ja.accelerate(loss))(table, put(line(), np.ones((4, 2), "int32"), P("x"))) == 8
+        )
