@@ -27,10 +27,10 @@ struct BagArgs {
   int64_t axis, groups, bound, width, padding;  // The width is the table's, as it is stored.
   IndexArg index;
   std::optional<Buffer> offsets;
-  int64_t lists, length, bags;  // In all groups; ids in a list; bags in a list.
+  int64_t lists, length, bags;  // `lists` counts all groups, and the others one list.
   BagMode mode = BagMode::kSum;
-  const char* weights = nullptr;       // For kSum, optionally: a widened one for each id.
-  const int32_t* positions = nullptr;  // For kPick: one for each pooled value.
+  const char* weights = nullptr;       // kSum may have a widened weight for each id.
+  const int32_t* positions = nullptr;  // kPick has one for each pooled value.
   std::optional<Buffer> dots;
   std::optional<Buffer> initial;  // What a gradient is added to. Absent, it starts as zeros.
 

@@ -44,7 +44,7 @@ struct PoolFeaturesArgs {
   struct Source {
     Buffer table;
     int bits;
-    Dtype dtype;  // Of its values.
+    Dtype dtype;  // This is the dtype of its values.
     int64_t width;
   };
   struct Destination {
@@ -57,8 +57,8 @@ struct PoolFeaturesArgs {
 
   std::vector<FeatureArg> features;
   std::optional<Buffer> shard;
-  std::vector<Source> sources;            // For each array.
-  std::vector<Destination> destinations;  // For each feature.
+  std::vector<Source> sources;            // Each array has one.
+  std::vector<Destination> destinations;  // Each feature has one.
   std::vector<Buffer> results;
 };
 

@@ -38,7 +38,7 @@ struct RuleInfo {
 
 template <typename Real>
 struct RuleRow {
-  Real* __restrict step;           // At first the gradient.
+  Real* __restrict step;           // It holds the gradient at first.
   const Real* __restrict weights;  // Only if the rule reads them.
   int64_t width;
 };

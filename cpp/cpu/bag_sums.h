@@ -13,7 +13,7 @@ struct BagInput {
   int64_t padding = -1;           // An id to skip.
   bool wraps = false;             // Ids are taken modulo the bound.
   bool is_unsigned = false;       // That matters only if they wrap.
-  const char* weights = nullptr;  // Widened.
+  const char* weights = nullptr;  // They are widened.
   Pooling pooling = Pooling::kSum;
   // If `held` is not negative, Sum()'s table has only that many rows, from `first_held` on.
   int64_t first_held = 0, held = -1;

@@ -187,7 +187,7 @@ class BlockPooler {
 
 template <typename Id, typename Real>
 void WriteTerms(const HostFeatures& features, const FeatureTermsArgs& op) {
-  std::vector<int64_t> firsts = {0};  // Of each feature, among all the ids.
+  std::vector<int64_t> firsts = {0};  // Where each feature starts among all the ids.
   for (const FeatureArg& feature : op.features)
     firsts.push_back(firsts.back() + feature.ids.size());
   const auto write = [&, sums = BagSums<Real>()](const Block& block, const BagInput& input,

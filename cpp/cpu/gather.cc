@@ -72,7 +72,7 @@ class Walk {
   bool covers_table() const { return op_.values.size() / count_ == op_.table.size() / op_.bound; }
 
   struct Options {
-    int64_t slices = 1;  // Of each tile, along the indexed axis.
+    int64_t slices = 1;  // Each tile is cut into this many along the indexed axis.
     int64_t staging_bytes = 0;
     const char* initial = nullptr;  // ElementBox explains it.
     bool stream = false, pads = false;

@@ -343,10 +343,10 @@ class BinnedReduction {
   const Reducer::Traits traits_;
   const Window window_;
   const int64_t ids_;
-  const int64_t fair_cost_, task_cost_;  // Of one thread's work, and of one task.
+  const int64_t fair_cost_, task_cost_;  // The costs of one thread's work, and of one task.
   const int64_t chunks_;
   const Scratch<uint64_t> keys_;
-  int low_bits_;  // Of a destination, below those of its bin.
+  int low_bits_;  // A destination has this many bits below those of its bin.
   int64_t bins_, bin_cost_;
   Scratch<uint32_t> bin_starts_{0};  // [chunks, bins + 1], each within its chunk's keys.
 };

@@ -8,7 +8,7 @@ namespace jax_aclnn {
 namespace {
 
 constexpr uint32_t kFloatInfinity = 0x7f800000, kFloat16Infinity = 0x7c00;
-constexpr int kDroppedBits = 13;  // Of a float32's fraction, in a float16.
+constexpr int kDroppedBits = 13;  // A float16 lacks this many bits of a float32's fraction.
 constexpr uint32_t kExponentGap = (127 - 15) << 23;
 
 uint32_t ShiftRounding(uint32_t bits, int shift) {

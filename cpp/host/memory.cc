@@ -166,7 +166,7 @@ void AdviseHugePages([[maybe_unused]] void* data, int64_t bytes) {
 // Under another allocator every search fails, and then searches get a hundredth of the time.
 void AdviseBlockAround([[maybe_unused]] const Buffer& result, [[maybe_unused]] int64_t all_bytes) {
 #if defined(__linux__)
-  constexpr uintptr_t kReach = 32;  // In multiples of `all_bytes`.
+  constexpr uintptr_t kReach = 32;  // A search covers this many times `all_bytes`.
   static struct {
     std::atomic<uintptr_t> distance;
     std::atomic<Clock::time_point> next_search;

@@ -117,7 +117,7 @@ def _operator(call: Call) -> str | None:
 
 
 def _count_of_ids(call: Call) -> int:
-    """With those that broadcast."""
+    """An id that broadcasts counts once for each of its uses."""
     ids = call.array("ids")
     if call.handler == "embedding_bag":
         return ids.size

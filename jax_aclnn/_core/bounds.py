@@ -66,7 +66,7 @@ def fill_where(bad: Array, result: Array) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class CheckOperands(Operands):
-    ids: Array  # Or offsets, or the fault that `quantize` found in each row.
+    ids: Array  # They may also be offsets, or the fault that `quantize` found in each row.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -74,7 +74,7 @@ class CheckParams(Params):
     """For offsets, `raises` is what the op that has them does about its ids."""
 
     subject: Subject
-    bound: int  # For "rows", the bits of a code.
+    bound: int  # For "rows", this holds the bits of a code.
     hidden_axes: int = 0  # Leading axes from `vmap`. A position leaves out those of size 1.
     advice: str = ""  # For the error of an op that has no `out_of_range`.
 

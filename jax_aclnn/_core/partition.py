@@ -63,7 +63,7 @@ def unless_broadcast(names: Labels, shape: Sequence[int], full: Sequence[int]) -
 def _labelled(
     signature: Signature, names: Sequence[str], operands: Sequence[Typed]
 ) -> list[tuple[Labels, Typed]]:
-    """In the order of the signature."""
+    """Each operand with its labels, in the order of the signature."""
     each = list(zip(names, signature.labels_of(names), operands, strict=True))
     return [(own, x) for key in signature.operands for name, own, x in each if name == key]
 

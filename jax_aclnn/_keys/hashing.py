@@ -127,7 +127,7 @@ def _rotated(x: Array, bits: int) -> Array:
 
 
 def _xxh32(words: Sequence[Array], seed: Array) -> Array:
-    """Of the bytes of these little-endian words."""
+    """The hash of the bytes of these little-endian words."""
     in_stripes = len(words) // 4 * 4
     state = seed + _P5
     if in_stripes:

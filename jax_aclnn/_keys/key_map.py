@@ -185,7 +185,8 @@ def _same_on_all_devices(op: str, keys: Array) -> Array:
     p = Params(op=f"{op}, whose keys differ between devices", backend=BACKENDS["cpu"], raises=True)
     advice = (
         "Under pmap or shard_map(check_vma=False), every device must insert the same keys. "
-        "Gather them with jax.lax.all_gather, or call insert outside."
+        "Gather them with jax.lax.all_gather, or call insert outside. For a map on each device, "
+        "use shard_map(check_vma=True)."
     )
     return keys + checked_ids(differ, 1, 0, p, advice)  # The sum keeps the check in the program.
 

@@ -43,8 +43,8 @@ class Bags(Read):
     """
 
     offsets: Array | None = None  # [*groups, *lists, bags + 1]. Without them, a list is one bag.
-    weights: Array | None = None  # Like the ids, and widened.
-    positions: Array | None = None  # Like the pooled rows.
+    weights: Array | None = None  # They have the shape of the ids, and are widened.
+    positions: Array | None = None  # They have the shape of the pooled rows.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +63,7 @@ class PooledBags(Bags):
 class BagParams(IndexParams):
     mode: Literal["sum", "mean", "max", "argmax", "pick"]
     padding: int | None  # An id to skip.
-    bits: int = 0  # Of the codes of a quantized table.
+    bits: int = 0  # The codes of a quantized table have this many.
     widens: bool = False  # The pooled rows of a "sum" are widened.
 
     def attributes(self) -> dict[str, int | str]:

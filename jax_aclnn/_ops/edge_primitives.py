@@ -37,7 +37,7 @@ class Edges(Operands):
     rows: Array
     senders: Array  # They name `rows`.
     receivers: Array  # They name the result's rows, of which there are `bound`.
-    weights: Array | None = None  # Widened.
+    weights: Array | None = None  # They are widened.
     # With these widened operands, an edge counts only in the columns where its sender's key, times
     # its key weight, ties with its receiver's key. If the edges are `reversed`, so are those roles.
     sender_keys: Array | None = None
@@ -55,7 +55,7 @@ class EdgeParams(Params):
     reduce: Literal["sum", "max", "min"] = "sum"
     counts_ties: bool = False  # A second result then has how many edges tie for each cell.
     reversed: bool = False
-    senders_count_up: bool = False  # From 0, one for each row. Only a maximum or a minimum uses it.
+    senders_count_up: bool = False  # Edge k comes from row k. A sum makes no use of that.
     axis: int = 0
     row: tuple[int, ...] | None = None  # While a sum is lowered: the shape of the result's rows.
 

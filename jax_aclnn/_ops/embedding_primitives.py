@@ -26,7 +26,7 @@ from jax_aclnn._ops.indexed import Adds, Indexed, IndexParams, Read, Write, Writ
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RowParams(IndexParams):
     padding: int | None = None  # A row whose derivative is zero.
-    distinct: bool = False  # For a copy: no id in range repeats.
+    distinct: bool = False  # A copy may assume that no id in range repeats.
 
     def attributes(self) -> dict[str, int | str]:
         return super().attributes() | ({"distinct": 1} if self.distinct else {})

@@ -25,7 +25,7 @@ class Slot(NamedTuple):
     form: Literal["dense", "ragged", "weighted"]
 
     def numbers(self) -> tuple[int, ...]:
-        """As `cpp/args/features.h` lists them."""
+        """Its fields, in the order that `cpp/args/features.h` gives."""
         return (
             *self[1:4],
             ("sum", "mean", "sqrtn", None).index(self.mode),
@@ -63,11 +63,11 @@ class Given(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class FeatureArrays(Operands):
     tables: tuple[Array, ...] = ()
-    ids: tuple[Array, ...] = ()  # For each slot.
-    offsets: tuple[Array, ...] = ()  # For each ragged one.
-    weights: tuple[Array, ...] = ()  # For each weighted one.
+    ids: tuple[Array, ...] = ()  # Each slot has one array here.
+    offsets: tuple[Array, ...] = ()  # Only the ragged slots have one here.
+    weights: tuple[Array, ...] = ()  # Only the weighted slots have one here.
     pooled: tuple[Array, ...] = ()  # The cotangents of the results.
-    windows: tuple[Array, ...] = ()  # At most one: the field `tables` of a `Terms`.
+    windows: tuple[Array, ...] = ()  # This holds the field `tables` of a `Terms`, or nothing.
     # Only a kernel gets these: the result of a check that must come first, and a shard's number.
     checked: Array | None = None
     shard: Array | None = None

@@ -30,8 +30,8 @@ from jax_aclnn._ops.indexed import Read
 from jax_aclnn._ops.portable import zero_unless
 from jax_aclnn._ops.split import concatenated, pieces_of
 
-_SKIPPED, _BAD = -1, -2  # In place of an id. These are what `out_of_range="pad"` tells apart.
-_RAGGED = -1  # In place of the size of a feature's bags.
+_SKIPPED, _BAD = -1, -2  # These stand in for ids, and `out_of_range="pad"` tells them apart.
+_RAGGED = -1  # This stands in for the size of a feature's bags.
 # A longer array is computed from short ones, because XLA is slow to compile large constants.
 _MOST_CONSTANTS = 4096
 
@@ -115,7 +115,7 @@ class Group(NamedTuple):
 
     members: Sequence[int]
     counts: Sequence[int]  # The bags that each has in a list.
-    bags: Bags  # With no table.
+    bags: Bags  # Its table is None.
     membership: Membership
     divisors: Array | None
 
@@ -132,7 +132,6 @@ class Joined:
         self._order = sorted(range(len(given)), key=lambda i: _kind(given[i]))
         self._given = given = [given[i] for i in self._order]
         self._p, self._bound, self._gathers, self._axes = p, bound, gathers, batch_axes(given)
-        self._mesh = mesh_of([x.ids for x in given])
         ragged = [x for x in given if x.offsets is not None]
         self.lists = (math.prod(ragged[0].ids.shape[:-1]) if ragged else given[0].ids.shape[0]) or 1
         self._sizes = [x.ids.size // self.lists for x in given]

@@ -47,10 +47,10 @@ class FeatureParams(Params):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PoolParams(FeatureParams):
-    bits: tuple[int, ...]  # For each table, those of its codes, or 0.
+    bits: tuple[int, ...]  # Each quantized table has codes of this many bits. Others have 0.
     joined: np.dtype | None = None  # If given, the features are the columns of one such result.
     stacked: bool = False  # That result is [batch, features, width], so columns can be sharded.
-    from_zeros: bool = False  # For a gradient, as in `IndexParams`.
+    from_zeros: bool = False  # Only a gradient uses it. `IndexParams` explains it.
 
     def attributes(self) -> dict[str, Any]:
         return super().attributes() | {"bits": self.bits, "joined": int(self.joined is not None)}

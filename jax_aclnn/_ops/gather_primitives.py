@@ -50,7 +50,7 @@ def _reach(x: Read, p: ElementParams) -> Shape:
 
 
 def element_labels(x: Read, shape: Shape, p: ElementParams) -> dict[str, Labels]:
-    """For values of `shape`. A cropped axis cannot be sharded."""
+    """The labels, if the values have `shape`. A cropped axis cannot be sharded."""
     values = unless_broadcast(tuple(range(x.ids.ndim)), _reach(x, p), x.table.shape)
     table = list(unless_broadcast(values, x.table.shape, shape))
     table[p.axis] = INDEXED

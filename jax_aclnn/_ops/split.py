@@ -176,7 +176,7 @@ split_p, concatenate_p = Split(), Concatenate()
 
 
 def pieces_of(whole: Array, axis: int, sizes: Sequence[int], p: Params) -> list[Array]:
-    """For other ops. XLA would compile each of many slices into a kernel of its own."""
+    """Other ops split with this, because XLA would compile a kernel for each of many slices."""
     own = SplitParams(op=p.op, backend=p.backend, axis=axis, sizes=tuple(sizes))
     return split_p(Whole(whole), own) if len(sizes) > 1 else [whole]
 

@@ -85,7 +85,7 @@ def as_input(
 
     def converted() -> Array:
         weights = given.weights
-        if getattr(weights, "dtype", None) in (np.float32, np.float64):  # As `from_lists` gives.
+        if getattr(weights, "dtype", None) in (np.float32, np.float64):  # `from_lists` gives these.
             weights = arguments.as_array(op, label, weights).astype(widened(dtype))
         return as_weights(op, label, weights, dtype)
 

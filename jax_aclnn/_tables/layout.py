@@ -34,7 +34,7 @@ def label_of(table: Table) -> str:
 
 
 def stacks_of(tables: Mapping[str, Table], row_multiple: int, format: int) -> dict[str, Stack]:
-    """By key. Its digest changes whenever a row could come to mean another."""
+    """The stack for each key. A key's digest changes whenever a row could come to mean another."""
     sizes: dict[str, dict[str, int]] = {}
     for name, table in sorted(tables.items()):
         sizes.setdefault(kind_of(table), {})[name] = table.rows

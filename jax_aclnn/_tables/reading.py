@@ -93,7 +93,7 @@ def _along(axes: MeshAxes, rows: Array) -> Array:
 def _call(
     op: str, slots: Sequence[Slot], arrays: Sequence[Stored], inputs: Mapping[str, Input]
 ) -> tuple[FeatureArrays, PoolParams]:
-    """With only the arrays that these slots read."""
+    """The operands and the parameters, with only the arrays that these slots read."""
     numbers = list(dict.fromkeys(slot.array for slot in slots))
     read, given = [arrays[number] for number in numbers], []
     for array in read:

@@ -130,3 +130,11 @@ def test_resuming_an_unchanged_set_makes_no_other_arrays(tmp_path):
     with open_manager(tmp_path) as manager:
         save(manager, 1, OLD, params_of(OLD, 1))
         assert_equal(resume(manager, OLD, only_traced), params_of(OLD, 1))
+
+
+def test_the_recipe_starts_afresh_and_never_skips_a_save_in_silence(tmp_path):
+    manager = open_manager(tmp_path)
+    assert_equal(resume(manager, OLD, params_of), params_of(OLD))
+    save(manager, 5, OLD, params_of(OLD))
+    with pytest.raises(ValueError, match="Nothing was saved"):
+        save(manager, 1, OLD, params_of(OLD))

@@ -34,7 +34,7 @@ class MemoryPool {
   void Return(Block block);
 
   const Cann& cann_;
-  std::list<Block> idle_;  // The most recently used first.
+  std::list<Block> idle_;  // The most recently used comes first.
   int64_t idle_bytes_ = 0;
 };
 

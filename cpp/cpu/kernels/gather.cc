@@ -28,7 +28,7 @@ struct Adding {
 // Enough visits to spread the cost of starting a loop, and few enough that the processor overlaps
 // the reads of one block's ids with the visits of the one before.
 constexpr int64_t kMostVisits = 128;
-// A cache line of float32.
+// This many float32 values fill a cache line.
 constexpr int64_t kPace = 16;
 // Rows of a tile lie too far apart for the hardware prefetcher, which also stops at each page.
 constexpr int64_t kTileRowsAhead = 16, kVisitsAhead = 512;

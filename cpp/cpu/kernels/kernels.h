@@ -54,7 +54,7 @@ struct ElementBox {
   // What each line's table holds at first: memory laid out like `table`, or null for zeros. Without
   // `staging` it must be `table`.
   const char* initial;
-  bool stream;        // The values of a gather.
+  bool stream;        // This applies to the values of a gather.
   bool pads = false;  // RowTake explains it.
   Reduction reduction = Reduction::kSum;
 };
@@ -78,7 +78,7 @@ struct Terms {
   const char* rows;
   int64_t width;
   Ids sources = {};              // k / repeat if null.
-  const char* scales = nullptr;  // In the widened dtype; 1 if null.
+  const char* scales = nullptr;  // They are widened. Null stands for ones.
   // If not null, shaped like `rows`: term k keeps only the columns that hold k % list_length.
   const int32_t* positions = nullptr;
   int64_t list_length = 0;
@@ -90,7 +90,7 @@ struct Terms {
 // All three are in range. A row has `heads` parts of `columns` each, and a scale for each part.
 struct RowPairs {
   Dtype dtype;                            // `rows` has it. All else is widened.
-  Reduction reduction = Reduction::kSum;  // Or, for floats, a maximum or a minimum.
+  Reduction reduction = Reduction::kSum;  // Floats may also take a maximum or a minimum.
   char* table;
   const char* rows;
   int64_t stride, heads = 1, columns;
@@ -109,7 +109,7 @@ struct RowPairs {
   bool reversed = false;
   // If not null, the table is only read, and this gets each part's dot, laid out like the scales.
   char* dots = nullptr;
-  char* scratch = nullptr;  // For dots with keys: room for twice `columns` elements.
+  char* scratch = nullptr;  // Dots with keys need room for twice `columns` elements.
 };
 
 // Each key has a position k in its low `shift` bits, and above those an id, in range, of `id_mask`.
@@ -197,7 +197,7 @@ struct RunSums {
   bool is_cached;  // The table is, so that fetching ahead would only cost.
   // All in range. kMostRunRowsAhead more must follow the last run, of any value.
   const int64_t* rows = nullptr;
-  const char *weights = nullptr, *divisors = nullptr;  // Widened, or null for ones.
+  const char *weights = nullptr, *divisors = nullptr;  // They are widened, or null for ones.
   const int64_t* ends = nullptr;
   int64_t runs = 0;
   char* pooled;
@@ -284,7 +284,7 @@ struct Kernels {
   void (*finish_rows)(const RowFinish&);
   void (*sum_runs)(const RunSums&);
   void (*sum_even_bags)(const EvenBags&);
-  bool (*select_from_bags)(const BagRun&);  // For kMax, kArgmax and kPick.
+  bool (*select_from_bags)(const BagRun&);  // It serves kMax, kArgmax and kPick.
   // dots[k] = table[ids[k]] . pooled[bag of k], widened. Skipped ids keep their old value.
   bool (*bag_dots)(const BagRun&, char* dots);
   void (*score_rows)(const RowScores&);

@@ -143,7 +143,7 @@ struct Strip {
     }
   }
 
-  Size size;  // From half of what the vectors hold, to all of it.
+  Size size;  // It is at least half of what the vectors hold.
   Vector<T, kCount> vectors[kVectors] = {};
 };
 

@@ -11,7 +11,7 @@ namespace jax_aclnn::cuda {
 struct Bags : Job {
   Integers ids, offsets;
   int64_t bound, padding;
-  int64_t lists, length, bags;  // In a group; ids in a list; bags in a list.
+  int64_t lists, length, bags;  // `lists` counts one group, and the others one list.
 
   struct Span {
     int64_t list_begin, begin, end;  // Positions in `ids`.

@@ -26,7 +26,7 @@ INLINE Lanes Rounded(Lanes row, int64_t precision) {
 
 struct Gradient : SortedTerms {
   Floats factor;
-  int64_t precision = 0;  // A Precision.
+  int64_t precision = 0;  // It holds a Precision.
 
   INLINE Lanes MergedRow(int64_t group, int64_t at, int64_t chunk) const {
     Lanes row = Splat(0);

@@ -27,7 +27,7 @@ _PACKED = {
 
 @dataclasses.dataclass(frozen=True)
 class Launcher:
-    """For jobs on `groups` arrays whose rows are `chunks` times `lanes` wide."""
+    """Launches jobs on `groups` arrays whose rows are `chunks` times `lanes` wide."""
 
     op: str
     groups: int = 1

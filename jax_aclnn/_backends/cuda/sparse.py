@@ -10,7 +10,7 @@ from jax_aclnn._core.backend import Call
 
 _TERMS = ("rows", "sources", "scales")
 _NOT_OF_THE_RULE = ("ids", *_TERMS, "factor", "decay", "table", "merged", "steps", "firsts")
-_PRECISIONS = ("full", "bfloat16", "float16")  # In the order of `Precision` in cpp/core/enums.h.
+_PRECISIONS = ("full", "bfloat16", "float16")  # The order is that of C++'s `Precision`.
 
 
 def step_rows(call: Call) -> list[Array]:

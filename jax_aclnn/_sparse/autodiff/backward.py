@@ -112,7 +112,7 @@ def _add(eqn: JaxprEqn, operands: Values) -> Values | None:
 
 
 def _passing(eqn: JaxprEqn, operands: Values, change: Callable[[Terms], Terms]) -> Values | None:
-    """For an equation that does to a dense first operand what `change` does to its terms."""
+    """Handles an equation that does to a dense first operand what `change` does to its terms."""
     x = operands[0]
     if not x.is_sparse or len(eqn.outvars) != 1:
         return None

@@ -36,7 +36,7 @@ def transposes_a_lookup(eqn: JaxprEqn) -> bool:
 
 
 def can_stay_sparse(eqn: JaxprEqn) -> bool:
-    """For the transpose of a lookup."""
+    """Whether `Terms` can stand for this transpose of a lookup."""
     shape = type_of_result(eqn).shape
     counts_rows = not exceeds(shape[0], jax.dtypes.canonicalize_dtype(int))
     is_plain = "sender_keys" not in eqn.params["names"]  # That of a maximum differs by column.
