@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_aclnn._core.arrays import positions_along, reshaped_from, shard_as, spec_of
+from jax_aclnn._core.arrays import positions_along, reshaped_from, shard_as, spec_of, zero_rows
 from jax_aclnn._core.backend import Work
 from jax_aclnn._core.bounds import checked_ids, fill_where, in_range, is_error, mode_of, skipping
 from jax_aclnn._core.dtypes import HALVES, as_widened, widened
@@ -73,6 +73,7 @@ class EdgeParams(Params):
         return self.but(axis=self.axis + 1)
 
 
+_MOST_MASKED_COLUMNS = 32
 _PER_NODE = ("rows", "pooled", "sender_keys", "receiver_keys")
 
 
@@ -113,6 +114,19 @@ def _reversed(x: Edges, p: EdgeParams, rows: Array, total: Array | None = None) 
     )
     other = p.but(bound=x.rows.shape[p.axis], reversed=not p.reversed)
     return edge_reduce_p(swapped.but(start=total), other)[0].astype(x.rows.dtype)
+
+
+def segment_sums(values: Array, ids: Array, p: EdgeParams) -> Array:
+    zeros = zero_rows(values, p.axis, p.bound)
+    return index_add_p(Write(zeros, ids, values), for_rows(p).but(from_zeros=True))
+
+
+def _mean_of_ties(x: Edges, tangent: Array, best: Array, p: EdgeParams) -> Array:
+    """With one narrow row for each edge, a mask of the ties is small, and is quicker than keys."""
+    received = shard_as(embedding_p(Read(best, x.receivers), for_rows(p)), x.rows)
+    wins = portable.ties(as_widened(x.rows), received)
+    total = segment_sums(portable.zero_unless(wins, as_widened(tangent)), x.receivers, p)
+    return total / jnp.maximum(segment_sums(wins.astype(best.dtype), x.receivers, p), 1)
 
 
 class _PerEdge:
@@ -201,6 +215,10 @@ class EdgeReduce(OnEdges):
             if total is not None:
                 total = _with_rows_like(total, result, p).astype(result.dtype)
             return [result], [total]
+        columns = math.prod(x.rows.shape[p.axis + 1 :])
+        if p.senders_count_up and isinstance(columns, int) and columns <= _MOST_MASKED_COLUMNS:
+            (best,) = self(x, p)
+            return [best], [_mean_of_ties(x, dx["rows"], lax.stop_gradient(best), p)]
         best, ties = self(x, p.but(counts_ties=True))
         keys = lax.stop_gradient(
             {"sender_keys": as_widened(x.rows), "receiver_keys": best, "key_weights": x.weights}

@@ -6,14 +6,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_aclnn._core.arrays import positions_along, shard_as, zero_rows
+from jax_aclnn._core.arrays import positions_along, shard_as
 from jax_aclnn._core.bounds import checked_ids, fill_where, in_range, is_error
 from jax_aclnn._core.partition import Result, Signature, labels
 from jax_aclnn._core.primitive import Operands, Primitive, Tangents
 from jax_aclnn._core.site import Site
-from jax_aclnn._ops.edge_primitives import EdgeParams, Edges, edge_reduce_p
-from jax_aclnn._ops.embedding_primitives import embedding_p, for_rows, index_add_p
-from jax_aclnn._ops.indexed import Read, Write
+from jax_aclnn._ops.edge_primitives import EdgeParams, Edges, edge_reduce_p, segment_sums
+from jax_aclnn._ops.embedding_primitives import embedding_p, for_rows
+from jax_aclnn._ops.indexed import Read
 from jax_aclnn._ops.portable import zero_unless
 
 # The fused kernel takes its maxima and sums on one thread, which only narrow rows can afford.
@@ -28,11 +28,7 @@ class Logits(Operands):
 
 def _totals(values: Array, ids: Array, p: EdgeParams) -> Array:
     """For each id, the sum of its segment."""
-    rows = for_rows(p)
-    sums = index_add_p(
-        Write(zero_rows(values, p.axis, p.bound), ids, values), rows.but(from_zeros=True)
-    )
-    return shard_as(embedding_p(Read(sums, ids), rows), values)
+    return shard_as(embedding_p(Read(segment_sums(values, ids, p), ids), for_rows(p)), values)
 
 
 class SegmentSoftmax(Primitive[Logits, EdgeParams]):
