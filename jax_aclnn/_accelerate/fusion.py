@@ -121,14 +121,17 @@ def _product(eqn: Equation, chain: Chain) -> Link:
 
 def _quotient(eqn: Equation, chain: Chain) -> Link:
     """Dropout divides by a constant. XLA too multiplies by its reciprocal."""
-    divisor = eqn.invars[1]
-    if (
-        not isinstance(divisor, Literal)
-        or np.ndim(divisor.val)
-        or not 1e-9 < abs(divisor.val) < 1e9
-    ):
+    divisor = _constant_divisor(eqn)
+    if divisor is None or not 1e-9 < abs(divisor) < 1e9:  # The reciprocal must be a normal float.
         raise Left("its rows are divided by something other than a constant")
-    return lambda rows: rows.scaled(1 / float(divisor.val)), [chain.rows]
+    return lambda rows: rows.scaled(1 / divisor), [chain.rows]
+
+
+def _constant_divisor(eqn: Equation) -> float | None:
+    """What an equation divides by, if it is a division by one known number."""
+    divisor = eqn.invars[-1]
+    is_known = isinstance(divisor, Literal) and np.ndim(divisor.val) == 0
+    return float(divisor.val) if eqn.primitive.name == "div" and is_known else None
 
 
 def _where(eqn: Equation, chain: Chain) -> Link:
@@ -213,11 +216,9 @@ def _sum(eqn: Equation, chain: Chain) -> Step:
 def _division_by_count(eqn: Equation, chain: Chain) -> Equation | None:
     """The equation that makes a mean of this sum, if nothing else needs the sum."""
     (total,), reader = eqn.outvars, chain.graph.only_reader(eqn.outvars[0])
-    if eqn.primitive.name != "reduce_sum" or not reader or reader.primitive.name != "div":
+    if eqn.primitive.name != "reduce_sum" or not reader:
         return None
-    divisor, count = reader.invars[1], chain.rows.aval.size // total.aval.size
-    is_count = isinstance(divisor, Literal) and np.ndim(divisor.val) == 0 and divisor.val == count
-    return reader if is_count else None
+    return reader if _constant_divisor(reader) == chain.rows.aval.size // total.aval.size else None
 
 
 def _weighted_sum(eqn: Equation, chain: Chain) -> Step:

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
-from jax_aclnn._accelerate.graph import Step
+from jax_aclnn._accelerate.graph import Graph, Step
 from jax_aclnn._accelerate.plan import Plan, is_candidate
 from jax_aclnn._accelerate.rows import Rows
 from jax_aclnn._core.arrays import mesh_in_context, shard_as, vary_over, varying_axes
@@ -29,7 +29,7 @@ def accelerated(function: Callable[[], Any]) -> Any:
 def _accelerated_cotangents(function: Callable[[], Any]) -> Any:
     """The same, with None for zeros. An infinite slope would turn real zeros into NaN."""
     program, result_of = jaxprs.traced(function)
-    graph = Plan(program).graph
+    graph = Graph(program, is_candidate)
     pairs = zip(graph.outvars, _rewrite(program, []), strict=True)
     return result_of([None if graph.is_zero(var) else x for var, x in pairs])
 

@@ -16,15 +16,14 @@ from jax_aclnn._core.arrays import (
     spec_of,
     whole_along,
     with_trailing_axes,
-    zero_rows,
 )
 from jax_aclnn._core.bounds import in_range, is_error, skipping
 from jax_aclnn._core.dtypes import widened
 from jax_aclnn._core.primitive import Record
 from jax_aclnn._ops.bag_primitives import BagParams, Bags, bag_p
 from jax_aclnn._ops.edge_primitives import EdgeParams, Edges, edge_reduce_p
-from jax_aclnn._ops.embedding_primitives import RowParams, embedding_p, index_add_p
-from jax_aclnn._ops.indexed import Read, Write
+from jax_aclnn._ops.embedding_primitives import RowParams, embedding_p, segment_sums
+from jax_aclnn._ops.indexed import Read
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,7 +155,7 @@ class Rows(Record):
 
         def totals(holes: Array) -> Array:
             ids = skipping(receivers, ~resharded(rows._flat(rows._skipped), spec_of(receivers)))
-            return _segment_sum(holes, ids, bound, p)
+            return _segment_sums(holes, ids, bound, p)
 
         return rows._with_holes(reshaped_from(sums, 1, table.shape[1:]), totals)
 
@@ -170,6 +169,5 @@ class Rows(Record):
         return sums.astype(self.dtype)
 
 
-@jax.jit(static_argnums=(2, 3))  # Outside jit, zeros on an explicit mesh would get no devices.
-def _segment_sum(values: Array, ids: Array, bound: int, p: RowParams) -> Array:
-    return index_add_p(Write(zero_rows(values, 0, bound), ids, values), p.but(from_zeros=True))
+# Outside jit, zeros on an explicit mesh would get no devices.
+_segment_sums = jax.jit(segment_sums, static_argnums=(2, 3))

@@ -74,9 +74,10 @@ class Site:
         """Runs all of `function` on every device. XLA would not partition a custom call, and would
         run a callback on the first device only."""
         axes = {*self.mesh.explicit_axes, *self.mesh.auto_axes}
+        if not axes:
+            return function(operands)
         whole: Any = {"in_specs": PartitionSpec(), "out_specs": PartitionSpec(), "check_vma": False}
-        mapped = axes and jax.shard_map(function, mesh=self.mesh, axis_names=axes, **whole)
-        return (mapped or function)(operands)
+        return jax.shard_map(function, mesh=self.mesh, axis_names=axes, **whole)(operands)
 
     def run_together(self, call: Call) -> Array:
         """Runs a call on scalars on every device, and then sums its result in a collective."""

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_aclnn._core.arrays import positions_along, reshaped_from, shard_as, spec_of, zero_rows
+from jax_aclnn._core.arrays import positions_along, reshaped_from, shard_as, spec_of
 from jax_aclnn._core.backend import Work
 from jax_aclnn._core.bounds import checked_ids, fill_where, in_range, is_error, mode_of, skipping
 from jax_aclnn._core.dtypes import HALVES, as_widened, widened
@@ -28,7 +28,13 @@ from jax_aclnn._core.primitive import Batch, Dispatch, Operands, Params, Primiti
 from jax_aclnn._core.site import Site
 from jax_aclnn._core.workarounds import accumulate, is_zeros, must_survive
 from jax_aclnn._ops import portable
-from jax_aclnn._ops.embedding_primitives import as_scatter, embedding_p, for_rows, index_add_p
+from jax_aclnn._ops.embedding_primitives import (
+    as_scatter,
+    embedding_p,
+    for_rows,
+    index_add_p,
+    segment_sums,
+)
 from jax_aclnn._ops.indexed import Read, Write
 
 
@@ -116,17 +122,13 @@ def _reversed(x: Edges, p: EdgeParams, rows: Array, total: Array | None = None) 
     return edge_reduce_p(swapped.but(start=total), other)[0].astype(x.rows.dtype)
 
 
-def segment_sums(values: Array, ids: Array, p: EdgeParams) -> Array:
-    zeros = zero_rows(values, p.axis, p.bound)
-    return index_add_p(Write(zeros, ids, values), for_rows(p).but(from_zeros=True))
-
-
 def _mean_of_ties(x: Edges, tangent: Array, best: Array, p: EdgeParams) -> Array:
     """With one narrow row for each edge, a mask of the ties is small, and is quicker than keys."""
-    received = shard_as(embedding_p(Read(best, x.receivers), for_rows(p)), x.rows)
+    own = for_rows(p)
+    received = shard_as(embedding_p(Read(best, x.receivers), own), x.rows)
     wins = portable.ties(as_widened(x.rows), received)
-    total = segment_sums(portable.zero_unless(wins, as_widened(tangent)), x.receivers, p)
-    return total / jnp.maximum(segment_sums(wins.astype(best.dtype), x.receivers, p), 1)
+    total = segment_sums(portable.zero_unless(wins, as_widened(tangent)), x.receivers, p.bound, own)
+    return total / jnp.maximum(segment_sums(wins.astype(best.dtype), x.receivers, p.bound, own), 1)
 
 
 class _PerEdge:

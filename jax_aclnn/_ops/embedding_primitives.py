@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_aclnn._core.arrays import positions_along, replicated, zeros_like
+from jax_aclnn._core.arrays import positions_along, replicated, zero_rows, zeros_like
 from jax_aclnn._core.backend import Call, Work
 from jax_aclnn._core.bounds import mark_of, skipping
 from jax_aclnn._core.partition import INDEXED, Labels, Result, Signature, labels, unless_broadcast
@@ -194,3 +194,8 @@ class IndexCopy(Writes[RowParams]):
 
 index_add_p, index_copy_p = IndexAdd(), IndexCopy()
 accumulate(embedding_p, "table")
+
+
+def segment_sums(values: Array, ids: Array, bound: int, p: RowParams) -> Array:
+    """For each of `bound` ids, the sum of its rows."""
+    return index_add_p(Write(zero_rows(values, p.axis, bound), ids, values), p.but(from_zeros=True))

@@ -22,7 +22,7 @@ from jax_aclnn._core.arrays import (
 from jax_aclnn._core.bounds import in_range
 from jax_aclnn._core.dtypes import FLOATS, INEXACT, VALUES, widened
 from jax_aclnn._ops.edge_primitives import EdgeParams, Edges, edge_reduce_p
-from jax_aclnn._ops.embedding_primitives import RowParams, index_add_p
+from jax_aclnn._ops.embedding_primitives import RowParams, segment_sums
 from jax_aclnn._ops.indexed import Write, check_room
 from jax_aclnn._ops.scatter import Reduce, as_reduction, check_reducible
 from jax_aclnn._ops.scatter_primitives import ScatterParams, scatter_p
@@ -164,7 +164,7 @@ class _Segments:
         return zero_rows(like, 0, self.count)
 
     def sum(self, data: Array) -> Array:
-        return index_add_p(Write(self.zeros(data), self.ids, data), self.p.but(from_zeros=True))
+        return segment_sums(data, self.ids, self.count, self.p)
 
     def extreme(self, data: Array, reduce: Any) -> Array:
         if data.size == 0 or self.count == 0:

@@ -11,8 +11,8 @@ from jax_aclnn._core.bounds import checked_ids, fill_where, in_range, is_error
 from jax_aclnn._core.partition import Result, Signature, labels
 from jax_aclnn._core.primitive import Operands, Primitive, Tangents
 from jax_aclnn._core.site import Site
-from jax_aclnn._ops.edge_primitives import EdgeParams, Edges, edge_reduce_p, segment_sums
-from jax_aclnn._ops.embedding_primitives import embedding_p, for_rows
+from jax_aclnn._ops.edge_primitives import EdgeParams, Edges, edge_reduce_p
+from jax_aclnn._ops.embedding_primitives import embedding_p, for_rows, segment_sums
 from jax_aclnn._ops.indexed import Read
 from jax_aclnn._ops.portable import zero_unless
 
@@ -28,7 +28,8 @@ class Logits(Operands):
 
 def _totals(values: Array, ids: Array, p: EdgeParams) -> Array:
     """For each id, the sum of its segment."""
-    return shard_as(embedding_p(Read(segment_sums(values, ids, p), ids), for_rows(p)), values)
+    rows = for_rows(p)
+    return shard_as(embedding_p(Read(segment_sums(values, ids, p.bound, rows), ids), rows), values)
 
 
 class SegmentSoftmax(Primitive[Logits, EdgeParams]):

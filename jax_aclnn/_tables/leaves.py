@@ -43,9 +43,8 @@ class Leaves:
     def __init__(self, tree: Any, stacks: Mapping[str, Stack]):
         self.all = [_leaf(path, value, stacks) for path, value in jax.tree.leaves_with_path(tree)]
         self.is_partitioned = any(leaf.labels for leaf in self.all)
-        self.with_rows: dict[
-            str, dict[Path, Leaf]
-        ] = {}  # Its keys are an array's kind, and a role.
+        # Its keys are an array's kind, and then a role.
+        self.with_rows: dict[str, dict[Path, Leaf]] = {}
         self.others: dict[Path, list[Leaf]] = {}  # Their keys are roles.
         for leaf in self.all:
             if leaf.stack and leaf.has_rows:
